@@ -14,6 +14,7 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 
 import tdl
 from tdl.envs import Gymnax, MinAtar
+from tdl.envs.minatar import GAMES
 from tdl.sweeps import grid
 from tdl.sweeps.paths import Setup
 
@@ -244,6 +245,12 @@ def test_minatar_has_the_minimal_actions_and_no_short_limit(game, actions, limit
 
     if game in ("Breakout", "Freeway"):
         assert list(map(bool, jax.jit(late_step)())) == [game == "Freeway", False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", GAMES)
+def test_every_minatar_game_is_the_same_on_both_engines(game):
+    assert tdl.testing.check_env(MinAtar(game), skip="time_limit")["engines"] == "passed"
 
 
 def test_minatar_actions_stick_but_not_across_a_reset():

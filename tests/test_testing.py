@@ -197,10 +197,10 @@ def test_wrong_transition_probabilities():
 
 
 def test_a_check_that_cannot_tell_says_why():
-    report = check_agent(paying(lambda r: 0 * jnp.sort(r + jnp.arange(3))[0]))
+    report = check_agent(paying(lambda r: (0 * r).astype(jnp.bfloat16).astype(float)))
     assert report["time_limit"] == "skipped: the agent's estimates did not respond to a reward"
     assert report["traces"].startswith("skipped")
-    assert "sort" in report["engines"]
+    assert "bf16" in report["engines"]
     with pytest.raises(ValueError, match="did you mean 'traces'"):
         check_agent(MyTD(), skip="trace")
 

@@ -1,4 +1,4 @@
-"""Random subsets without a sort, which the fused engine lacks."""
+"""Random subsets."""
 
 import jax.numpy as jnp
 from jax import lax

@@ -22,9 +22,9 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the
 AXES = {"lam": [0, 0.5, 0.9], "alpha": np.linspace(0.05, 0.4, 7)}
 
 
-class Sorted(MyTD):
+class Pooled(MyTD):
     def predict(self, state, obs):
-        return jnp.sort(state.w)[obs]
+        return jax.lax.reduce_window(state.w, -np.inf, jax.lax.max, (3,), (1,), "SAME")[obs]
 
 
 @pytest.fixture
@@ -115,12 +115,12 @@ def test_runs_that_go_their_own_ways_can_be_lanes_too(maps, monkeypatch, agent, 
 
 
 def test_an_unsupported_operation_is_named():
-    with pytest.raises(fuse.Unsupported, match="sort"):
-        walk(Sorted(), engine="fused")
-    result = walk(Sorted())
+    with pytest.raises(fuse.Unsupported, match="reduce_window"):
+        walk(Pooled(), engine="fused")
+    result = walk(Pooled())
     assert result.attrs["engine"] == "xla"
     assert result.attrs["engine_reason"]
-    assert jax.default_backend() != "cpu" or "sort" in result.attrs["engine_reason"]
+    assert jax.default_backend() != "cpu" or "reduce_window" in result.attrs["engine_reason"]
 
 
 @pytest.mark.parametrize(

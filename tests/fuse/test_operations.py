@@ -140,6 +140,23 @@ def convolutions(seed):
     )
 
 
+def sorts(seed):
+    rng = np.random.default_rng(seed)
+    a, b = sizes(rng, 2)
+
+    def function(x, z):
+        holes = jnp.where(x == 4, jnp.nan, jnp.where(x == 3, -0.0, x))
+        places = jnp.arange(len(z))
+        return {
+            "values": [jnp.sort(holes, axis) for axis in (0, 1)] + [jnp.sort(z[:0])],
+            "ties keep their order": (jnp.argsort(x, 0), jnp.argsort(z, descending=True)),
+            "two keys": lax.sort((z > 0, z.astype(np.int32) % 3, places), num_keys=2),
+            "top": lax.top_k(z, 3),
+        }
+
+    return function, data(rng, a, b), data(rng, [3, 64, 203][seed])
+
+
 def control(seed):
     rng = np.random.default_rng(seed)
     n = [3, 9, 37][seed % 3]
@@ -195,7 +212,7 @@ def control(seed):
     )
 
 
-FAMILIES = [views, indexing, folds, convolutions, control]
+FAMILIES = [views, indexing, folds, convolutions, sorts, control]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

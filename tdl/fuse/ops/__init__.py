@@ -1,9 +1,13 @@
 """The rule that emits each supported operation."""
 
 from tdl.fuse.graph import DTYPES, Block, Op, Unsupported
-from tdl.fuse.ops import control, products, reductions, updates, views
+from tdl.fuse.ops import control, products, reductions, sorting, updates, views
 
-RULES = views.RULES | updates.RULES | reductions.RULES | products.RULES | control.RULES
+RULES = {
+    name: rule
+    for family in (views, updates, reductions, products, sorting, control)
+    for name, rule in family.RULES.items()
+}
 
 
 def check(main: Block) -> None:
@@ -29,7 +33,7 @@ def _problem(op: Op) -> str | None:
         return "the operation scatter into several arrays at once"
     if op.name == "bitcast_convert" and op.result.shape != op.operands[0].shape:
         return "the operation bitcast_convert between types of different widths"
-    if op.name in ("reduce", "scatter") and any(
+    if op.name in ("reduce", "scatter", "sort") and any(
         x.shape or inner.regions
         for inner in op.regions[0].ops
         for x in inner.operands + inner.results
