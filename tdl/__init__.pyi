@@ -65,6 +65,8 @@ from .sweeps import (
 )
 from .values import Linear, Tabular
 
+__version__: str
+
 __all__ = [
     "TDC",
     "ActorCritic",

@@ -14,17 +14,19 @@ import jax
 import numpy as np
 from jaxlib.mlir import passmanager
 
+import tdl
 from tdl.core import Struct
 from tdl.sweeps import jobs
 from tdl.sweeps.work import Work
 
-LIBRARIES = ("tdl-rl", "jax", "jaxlib", "flax", "optax", "gymnax", "llvmlite", "numpy")
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "llvmlite", "numpy")
 
 
 def versions() -> dict[str, str]:
     """Of the libraries whose code becomes a part of a run."""
     found = (next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES)
-    return {name: x.version for name, x in zip(LIBRARIES, found, strict=True) if x is not None}
+    others = {name: x.version for name, x in zip(LIBRARIES, found, strict=True) if x is not None}
+    return {"tdl-rl": tdl.__version__} | others  # An editable install's metadata goes stale.
 
 
 def settings(work: Work) -> dict[str, Any]:
