@@ -10,6 +10,7 @@ from tdl.core.sums import Sum
 from tdl.envs import FiniteMDP, RandomWalk
 from tdl.loop import Budget, Horizon, Loop
 from tdl.loop.measures import choose
+from tests.my_td import MyTD
 
 WALK = RandomWalk(states=5)
 
@@ -121,7 +122,9 @@ def test_learning_on_from_a_state_equals_one_longer_run():
     close(np.r_[first.rms_error, second.rms_error], both.rms_error)
 
 
-@pytest.mark.parametrize("kind", [tdl.TDLambda, tdl.TrueOnlineTD, tdl.NStepTD, tdl.MonteCarlo])
+@pytest.mark.parametrize(
+    "kind", [tdl.TDLambda, tdl.TrueOnlineTD, tdl.NStepTD, tdl.MonteCarlo, MyTD]
+)
 def test_learning_on_from_inside_an_episode_treats_the_cut_as_a_time_limit(kind):
     agent, env = kind(), corridor()
     state, _ = tdl.run(agent, env, key(), steps=2)

@@ -138,6 +138,14 @@ MISTAKES = {
         lambda: jax.jit(lambda n: tdl.run(TD, WALK, KEY, episodes=n))(3),
         "must be static",
     ),
+    "jax.grad through episodes": (
+        lambda: jax.grad(lambda a: run(TD.replace(alpha=a))[1].rms_error[-1])(0.1),
+        "cannot pass through episodes.*jax.jacfwd",
+    ),
+    "a λ above 1 in some state": (
+        lambda: run(tdl.TDLambda(lam=lambda obs: obs / 2)),
+        "lam must be between 0 and 1, not 1.5",
+    ),
     # A loop of one's own
     "a task for a spec": (lambda: TD.init(KEY, WALK), r"env.spec"),
     "swapped key and spec": (lambda: TD.init(WALK.spec, KEY), r"init\(key, spec\)"),
@@ -149,6 +157,11 @@ MISTAKES = {
     "an update not unpacked": (
         lambda: TD.update((fresh(), {"td_error": 0}), STEP, KEY),
         "state, info =",
+    ),
+    "acting with no key": (lambda: TD.act(fresh(), 0, None), r"jax.random.key\(0\)"),
+    "a step out of range for n-step TD": (
+        lambda: tdl.NStepTD().update(fresh(tdl.NStepTD()), STEP.replace(obs=5), KEY),
+        "from 0 to 4",
     ),
     "a tuple for a step": (lambda: TD.update(fresh(), (0, 1.0, 1), KEY), r"tdl.Transition\("),
     "done for last": (

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from tdl.agents.base import flag_field, tick
 from tdl.agents.wrappers import Wrapper, WrapperState
-from tdl.core import Array, Info, Record, Spec, Transition, when
+from tdl.core import Array, Info, Record, Spec, Transition
 from tdl.core.sums import Sum
 
 
@@ -121,12 +121,6 @@ class Normalized(Wrapper[NormalizedState]):
             starting=jnp.asarray(step.last, bool),
             reward_sum=u if self.leaky else decay * u,
         ), info
-
-    def update(
-        self, state: NormalizedState, step: Transition, key: Array
-    ) -> tuple[NormalizedState, Info]:
-        state, info = self.observe(state, step, key)
-        return when(self.has_episode_work and step.last, self.end_episode, state), info
 
     def _to_act_on(self, state: NormalizedState, obs: Array) -> Array:
         """An agent that acts before its update does so on an observation not yet counted."""

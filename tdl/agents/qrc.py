@@ -55,11 +55,8 @@ class QRCLambda(QLambda):
         return QRCState(**fields, correction=h.replace(z=z), z_h=jnp.zeros(()))
 
     def update(self, state: QRCState, step: Transition, key: Array) -> tuple[QRCState, Info]:  # type: ignore[override]
-        (delta, q), here, kept = (
-            self._td_error(state, step),
-            self._here(step),
-            self._kept(state, step),
-        )
+        delta, q = self._td_error(state, step)
+        here, kept = self._here(step), self._kept(state, step)
         main, second = state.weights, state.correction
         best = Point(step.next_obs, self.predict(state, step.next_obs).argmax())
         h, grad_q, grad_h = second.read(here), main.gradient(here), second.gradient(here)

@@ -2,7 +2,9 @@
 
 from typing import Any, Generic, Self, TypeVar
 
-from tdl.core import Agent, Array, Spec, Struct, Target, checks, field
+import jax
+
+from tdl.core import Agent, Array, Spec, Struct, Target, Tree, checks, field
 
 
 class WrapperState(Struct):
@@ -62,3 +64,17 @@ class Wrapper(Agent[State], Generic[State]):
     @property
     def target(self) -> Target | None:
         return self.agent.target
+
+
+def declares_trajectory(state: Tree) -> bool:
+    """Whether `graft` can be trusted to find all of a state's trajectory.
+
+    A declaration deep inside, as on `Weights`, says nothing of a user's own fields around it.
+    """
+
+    def has(node: Any, part: str = "trajectory") -> bool:
+        return isinstance(getattr(type(node), part, None), tuple)
+
+    if isinstance(state, WrapperState):
+        return declares_trajectory(state.inner)
+    return has(state) or (has(state, "real") and any(map(has, jax.tree.leaves(state, has))))

@@ -71,10 +71,10 @@ class Agent(Struct, Generic[State]):
 
         Define either this, or both `observe` and `end_episode`.
         """
-        if not self.has_episode_work:
+        if type(self).observe is Agent.observe:
             raise NotImplementedError(f"{type(self).__name__} must define update(state, step, key)")
         state, info = self.observe(state, step, key)
-        return when(step.last, self.end_episode, state), info
+        return when(self.has_episode_work and step.last, self.end_episode, state), info
 
     def observe(self, state: State, step: Transition, key: Array) -> tuple[State, Info]:
         """The part of `update` that is due at every step."""

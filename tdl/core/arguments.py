@@ -82,7 +82,13 @@ def _of_predict(state: Any, obs: Any) -> None:
     check_obs(state, obs)
 
 
-METHODS = {"init": _of_init, "predict": _of_predict, "act": _of_predict, "update": _of_update}
+METHODS = {
+    "init": _of_init,
+    "predict": _of_predict,
+    "act": _of_predict,
+    "update": _of_update,
+    "observe": _of_update,
+}
 
 
 def checked(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,6 +99,11 @@ def checked(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, *args: Any, **named: Any) -> Any:
         if len(args) >= 2:
             check(*args[:2])
-        return method(self, *args, **named)
+        try:
+            return method(self, *args, **named)
+        except TypeError:
+            if name == "act" and len(args) == 3:  # An agent that draws nothing needs no key.
+                check_key(args[2])
+            raise
 
     return call

@@ -73,6 +73,9 @@ def one_of(*choices: Any) -> Check:
     return check
 
 
+flag = one_of(False, True)
+
+
 def instance(kind: type, example: str) -> Check:
     """A check that the value is a `kind`, such as `example`."""
 

@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl.core import (
-    Array,
-    Record,
-    Tree,
-)
+from tdl.core import Array, Record, Tree
 from tdl.core.random import Streams
 from tdl.core.sums import Sum
 from tdl.loop import scoring

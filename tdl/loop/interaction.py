@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tdl.agents.horde import Horde
+from tdl.agents.wrappers import declares_trajectory
 from tdl.buffers import repeat_while, row, with_row
 from tdl.core import (
     Agent,
@@ -73,7 +74,7 @@ class Loop(Struct):
             learner = graft(self._agent.end_episode(learner), fresh, "trajectory")
         world = self._begin(streams, learner, jnp.int32(0), self.env.reset)
         # The agent may reveal the shapes and types of things only as it goes.
-        _, _, info = jax.eval_shape(self._interact, streams, learner, world)
+        _, _, info = jax.eval_shape(self._interact, streams, learner, world, None)
         keys = measures.info_keys(self.measures, self.horizon)
         scored = isinstance(self.env, Playback) and set(keys) & set(self.env.measures)
         keys = [key for key in keys if key not in self.env.measures]
@@ -160,13 +161,24 @@ class Loop(Struct):
         return repeat_while(lambda c: ~c.world.over & allowed(c), self._step, carry)
 
     def _step(self, carry: Carry) -> Carry:
-        learner, (world, reward), info = self._interact(carry.streams, carry.learner, carry.world)
+        learner, (world, reward), info = self._interact(
+            carry.streams, carry.learner, carry.world, self._cut(carry)
+        )
         tally = self._score(carry)._replace(
             steps=carry.tally.steps + 1,
             rewards=carry.tally.rewards.add(reward),
             info={key: total.add(info[key]) for key, total in carry.tally.info.items()},
         )
         return like(carry, carry._replace(learner=learner, world=world, tally=tally))
+
+    def _cut(self, carry: Carry) -> Array | None:
+        """Whether the coming step is the run's last, for an agent that must be told so.
+
+        Nothing else can clear a trace that its state does not declare, before it learns on.
+        """
+        if self.horizon.episodes or declares_trajectory(carry.learner):
+            return None
+        return carry.row * self.horizon.every + carry.tally.steps + 1 == self.horizon.steps
 
     def _score(self, carry: Carry) -> Tally:
         """The tally with the prediction for the coming step, made before the agent sees it."""
@@ -177,7 +189,7 @@ class Loop(Struct):
         return carry.tally._replace(score=carry.tally.score.add(estimate, realised))
 
     def _interact(
-        self, streams: Streams, learner: Tree, world: World
+        self, streams: Streams, learner: Tree, world: World, cut: Array | None
     ) -> tuple[Tree, tuple[World, Array], Info]:
         if isinstance(self.env, Playback):
             step, _ = self.env.read(world.state)
@@ -190,6 +202,8 @@ class Loop(Struct):
             )
         else:
             step, after = self._act(streams, learner, world)
+        if cut is not None:
+            step = step.replace(last=step.last | cut)
         key = key_at(streams.update, world.episode, world.t)
         learner, info = guards.learn(self._agent, "observe", learner, step, key)
         return learner, (after, step.reward), info

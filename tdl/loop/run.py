@@ -11,6 +11,7 @@ from tdl.buffers import buffers_in, row
 from tdl.core import Agent, Array, Env, Record, Transition, arguments, guards, logs
 from tdl.core.random import Streams, key_at
 from tdl.loop import truth
+from tdl.loop.derivatives import forward_only
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
 from tdl.loop.measures import Measure, choose, errors_in
@@ -37,8 +38,8 @@ def run(
     Args:
         episodes, steps: How long to run. Give one of them.
         every: With `steps`, the length of a measured interval. By default there are about 100.
-        state: An agent's state to learn on from, in a new episode. What it declares as its
-            `trajectory` (see `tdl.core.graft`) is cleared first.
+        state: An agent's state to learn on from, in a new episode. If it stopped inside
+            one, that ends as at a time limit.
         measures: What to record: built-in names, keys of `info`, or functions of the state.
 
     Returns:
@@ -117,7 +118,8 @@ def _checked(state: Any, record: Record) -> tuple[Any, Record]:
 @jax.jit
 def _run(loop: Loop, key: Array, state: Any) -> tuple[Any, Record]:
     carry, table = loop.advance(loop.start(key, state))
-    return carry.learner, table
+    counted = loop.horizon.steps and not loop.agent.has_episode_work
+    return (carry.learner, table) if counted else forward_only((carry.learner, table))
 
 
 @jax.jit

@@ -2,23 +2,13 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tdl.agents.base import tick
-from tdl.agents.wrappers import Wrapper, WrapperState
+from tdl.agents.wrappers import Wrapper, WrapperState, declares_trajectory
 from tdl.buffers import repeat_while
-from tdl.core import (
-    Array,
-    Info,
-    Spec,
-    Transition,
-    Tree,
-    checks,
-    field,
-    graft,
-)
+from tdl.core import Array, Info, Spec, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
 from tdl.loop.interaction import choose_action
 from tdl.planning.base import Planner
@@ -72,7 +62,9 @@ class Dyna(Planner, Wrapper[DynaState]):
 
     def init(self, key: Array, spec: Spec) -> DynaState:
         learner, zero = self.agent.init(key, spec), jnp.int32(0)
-        if not _declares(learner) and (spec.time_limit is None or self.agent.has_episode_work):
+        if not declares_trajectory(learner) and (
+            spec.time_limit is None or self.agent.has_episode_work
+        ):
             raise ValueError(
                 f"Dyna cannot tell which parts of {type(learner).__name__} belong to the current "
                 "trajectory: list its traces and buffers in a class attribute, as in "
@@ -93,12 +85,9 @@ class Dyna(Planner, Wrapper[DynaState]):
         state = state.replace(inner=learner, steps=tick(state.steps), midway=midway)
         return self._learn_and_plan(state, step, key, info)
 
-    def update(self, state: DynaState, step: Transition, key: Array) -> tuple[DynaState, Info]:
-        return (super().update if self.has_episode_work else self.observe)(state, step, key)
-
     def _plan(self, state: DynaState, stream: Array, steps: Array) -> tuple[DynaState, Array]:
         real = state.inner
-        if not _declares(real):
+        if not declares_trajectory(real):
             owed = state.owed + steps
             steps = jnp.where(state.midway, 0, owed)
             state = state.replace(owed=owed - steps)
@@ -161,17 +150,3 @@ class Dyna(Planner, Wrapper[DynaState]):
     def is_finite(self, state: DynaState, obs: Array) -> Array:
         sound = self.model.is_finite(state.model) | (state.planning_updates == 0)
         return self.agent.is_finite(state.inner, obs) & sound
-
-
-def _declares(state: Tree) -> bool:
-    """Whether `graft` can be trusted to find all of a state's trajectory.
-
-    A declaration deep inside, as on `Weights`, says nothing of a user's own fields around it.
-    """
-
-    def has(node: Any, part: str = "trajectory") -> bool:
-        return isinstance(getattr(type(node), part, None), tuple)
-
-    if isinstance(state, WrapperState):
-        return _declares(state.inner)
-    return has(state) or (has(state, "real") and any(map(has, jax.tree.leaves(state, has))))
