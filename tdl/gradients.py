@@ -43,7 +43,7 @@ class Sparse(Struct):
         return jnp.sum(take(w, self.index) * self.values)
 
     def write_to(self, w: Array) -> Array:
-        return w.at[self.index].set(self.values, wrap_negative_indices=False)
+        return put(w, self.index, self.values)
 
     def dense(self, like: Array) -> Array:
         return self.add_to(jnp.zeros_like(like))
@@ -55,3 +55,9 @@ Gradient: TypeAlias = Dense | Sparse
 def take(array: Array, index: Any) -> Array:
     """`array[index]` for indices from 0, without the arithmetic that wraps negative ones."""
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def put(array: Array, index: Any, values: Any) -> Array:
+    """`array` with `values` at indices from 0. Those past the end are skipped."""
+    values = jnp.asarray(values, array.dtype)
+    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)

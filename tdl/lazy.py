@@ -18,7 +18,7 @@ from jax import lax
 from tdl import traces
 from tdl.core import Array, Struct, Tree
 from tdl.features import Active
-from tdl.gradients import Gradient, Sparse, take
+from tdl.gradients import Gradient, Sparse, put, take
 from tdl.optimizers import SGD, Optimizer
 from tdl.values import Function, LinearFunction
 
@@ -123,13 +123,13 @@ class LazyWeights(Struct):
     def _with_rows(self, rows: Array, u: Array, y: Array, stamp: Any, listed: Any) -> Self:
         """With some rows set. Those past the end are skipped."""
         new = {"u": u, "y": y, "stamp": stamp, "listed": listed}
-        return self.replace(**{name: _put(getattr(self, name), rows, x) for name, x in new.items()})
+        return self.replace(**{name: put(getattr(self, name), rows, x) for name, x in new.items()})
 
     def _appended(self, rows: Array, chosen: Array, length: Array) -> Self:
         """With the chosen rows on the list, after its first `length`."""
         counts = jnp.cumsum(chosen, dtype=jnp.int32)
         places = jnp.where(chosen, length + counts - 1, len(self.rows))
-        return self.replace(rows=_put(self.rows, places, rows), length=length + counts[-1])
+        return self.replace(rows=put(self.rows, places, rows), length=length + counts[-1])
 
     def _restarted(self, due: Array) -> Self:
         return self.replace(scale=jnp.where(due, 1, self.scale), gain=jnp.where(due, 0, self.gain))
@@ -137,10 +137,6 @@ class LazyWeights(Struct):
 
 def _current(u: Array, y: Array, owed: Array) -> Array:
     return u + owed.reshape(owed.shape + (1,) * (y.ndim - owed.ndim)) * y
-
-
-def _put(array: Array, index: Array, values: Any) -> Array:
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def _rebase_all(weights: Any, due: Array) -> Any:

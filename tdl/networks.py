@@ -64,7 +64,7 @@ class MLP(Architecture):
     """
 
     hidden: tuple[int, ...] = field(default=(32, 32), kw_only=False, static=True, check=_widths)
-    normalize: bool = field(default=True, static=True, check=checks.one_of(False, True))
+    normalize: bool = field(default=True, static=True, check=checks.flag)
     activation: Callable[[Array], Array] = field(default=jax.nn.leaky_relu, static=True)
     initializer: Callable[..., Array] = field(default=fan_in_uniform, static=True)
     sparsity: float = field(default=0.0, static=True, check=_sparsity)

@@ -1,7 +1,7 @@
 """Policies: how action values, or an actor's preferences, become actions."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -145,7 +145,7 @@ class Gaussian(Differentiable):
         return jnp.sum(jnp.log(self.moments(h)[1]) + math.log(2 * math.pi * math.e) / 2)
 
 
-def _function(name: str, value: Any) -> Any:
+def _not_a_function(name: str, value: Any) -> NoReturn:
     raise TypeError(f"{name} must be a function (obs, key) -> action, not {value!r}")
 
 
@@ -164,7 +164,7 @@ class Fixed(Policy):
     pi: Any = field(
         default=None, kw_only=False, check=checks.optional(checks.or_function(checks.distributions))
     )
-    draw: Any = field(default=None, check=checks.optional(checks.or_function(_function)))
+    draw: Any = field(default=None, check=checks.optional(checks.or_function(_not_a_function)))
 
     def __post_init__(self) -> None:
         super().__post_init__()

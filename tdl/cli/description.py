@@ -109,7 +109,7 @@ def _values(value: Any, key: str, *, drawn: bool = False) -> Any:
     _check_keys(value, (*needed, "log"), f"{key}.")
     if missing := [name for name in needed if name not in value]:
         raise ValueError(f"{key} needs the key {missing[0]!r}: a range has {', '.join(needed)}")
-    log = checks.one_of(False, True)(f"{key}.log", value.get("log", False))
+    log = checks.flag(f"{key}.log", value.get("log", False))
     check = checks.positive if log else checks.finite
     low, high = (check(f"{key}.{end}", value[end]) for end in RANGE[:2])
     with _at(key):
@@ -164,15 +164,15 @@ def _object(table: Any, key: str, base: type) -> Any:
 
 
 def _types(base: type) -> dict[str, Callable[..., Any]]:
-    """The library's types of this kind. A name that is taken gets its package's in front."""
+    """The library's types and presets of this kind. A name that is taken gains its package's."""
     found: dict[str, Any] = {}
     for package in PACKAGES:
         module = pkgutil.resolve_name(f"tdl.{package}") if package else tdl
         for name in getattr(module, "__all__", dir(module)):
             x = getattr(module, name)
-            fits = isinstance(x, type) and issubclass(x, Struct) and issubclass(x, base)
-            made = package == "envs" and base is tdl.Env and inspect.isfunction(x)
-            if (made or (fits and x is not base)) and found.get(name) is not x:
+            kind = x.__annotations__.get("return") if inspect.isfunction(x) else x
+            fits = isinstance(kind, type) and issubclass(kind, Struct) and issubclass(kind, base)
+            if fits and x is not base and found.get(name) is not x:
                 found[f"{package}.{name}" if name in found else name] = x
     return found
 

@@ -30,10 +30,8 @@ class Report:
     def __init__(
         self, result: xr.Dataset, measure: str | None, statistic: str, maximize: bool | None
     ) -> None:
-        self.statistic, self.reduced = (
-            check_statistic("statistic", statistic),
-            "seed" not in result.dims,
-        )
+        self.statistic = check_statistic("statistic", statistic)
+        self.reduced = "seed" not in result.dims
         if self.reduced and statistic != "mean":
             raise ValueError(f"this sweep kept only means over seeds, so it has no {statistic}")
         self.result = result

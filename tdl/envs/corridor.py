@@ -20,7 +20,7 @@ class ShortCorridor(Env[Array]):
         aliased: Every observation is 0. If False, it is the place.
     """
 
-    aliased: bool = field(default=True, static=True, check=checks.one_of(False, True))
+    aliased: bool = field(default=True, static=True, check=checks.flag)
     time_limit: int | None = field(default=1000, static=True, check=checks.optional(checks.count))
 
     @property

@@ -40,7 +40,7 @@ class Gymnax(Env[Any]):
     params: Any = field(default=None, kw_only=False)
     gamma: Scalar = field(default=0.99, check=checks.fraction)
     time_limit: int | None = field(default=None, static=True, check=checks.optional(checks.count))
-    finite_horizon: bool = field(default=False, static=True, check=checks.one_of(False, True))
+    finite_horizon: bool = field(default=False, static=True, check=checks.flag)
     _spec: Spec = field(static=True, init=False, repr=False)
 
     def __post_init__(self) -> None:

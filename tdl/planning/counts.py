@@ -11,9 +11,8 @@ from tdl.agents.base import tick
 from tdl.buffers import Buffer, row, with_row
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field, when
 from tdl.core.sums import Sum
-from tdl.gradients import take
+from tdl.gradients import put, take
 from tdl.planning.draws import uniform_pairs
-from tdl.planning.memory import put
 from tdl.planning.models import ModelState, ends, errors
 from tdl.planning.tables import TableModel
 

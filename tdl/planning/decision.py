@@ -105,9 +105,6 @@ class DecisionPlanner(Agent[DecisionState]):
         info = effort({**info, "imagined_steps": imagined}, errors, 0)
         return state.replace(model=model, critic=critic, steps=tick(state.steps)), info
 
-    def update(self, state: DecisionState, step: Transition, key: Array) -> tuple[Any, Info]:
-        return (super().update if self.has_episode_work else self.observe)(state, step, key)
-
     def end_episode(self, state: DecisionState) -> DecisionState:
         return state.replace(critic=self.critic and self.critic.end_episode(state.critic))
 
@@ -260,7 +257,7 @@ class CrossEntropy(DecisionPlanner):
             scores = self._scores(
                 state, obs, lambda t: row(plans, t * self.segments // self.horizon), stream
             )
-            # Ranks by comparison, since the fused engine does not sort. NaN ranks last.
+            # Ranks by comparison, so that `elites` can be traced. NaN ranks last.
             x = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
             beaten = (x > x[:, None]) | ((x == x[:, None]) & (order < order[:, None]))
             elite = beaten.sum(1) < self.elites

@@ -61,7 +61,7 @@ class DynaQ(QPlanner[PlanningState]):
     """
 
     bonus: Scalar = field(default=0.0, check=checks.non_negative)
-    expected: bool = field(default=False, static=True, check=checks.one_of(False, True))
+    expected: bool = field(default=False, static=True, check=checks.flag)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,12 +9,7 @@ from tdl.agents.base import tick
 from tdl.buffers import row, with_row
 from tdl.core import Array, Spec, Struct, Transition
 from tdl.core.random import below
-from tdl.gradients import take
-
-
-def put(array: Array, index: Any, value: Any) -> Array:
-    """`array` with `value` at an index that counts from 0."""
-    return array.at[index].set(jnp.asarray(value, array.dtype), wrap_negative_indices=False)
+from tdl.gradients import put, take
 
 
 class Visits(Struct):

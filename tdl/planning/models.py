@@ -6,18 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import (
-    Array,
-    Info,
-    Outcome,
-    Record,
-    Spec,
-    Struct,
-    Transition,
-    Tree,
-    checks,
-    field,
-)
+from tdl.core import Array, Info, Outcome, Record, Spec, Struct, Transition, Tree, checks, field
 from tdl.gradients import take
 from tdl.planning.memory import Replay, Visits
 

@@ -8,8 +8,7 @@ from jax import lax
 
 from tdl.buffers import row, with_row
 from tdl.core import Array, Struct, Tree
-from tdl.gradients import take
-from tdl.planning.memory import put
+from tdl.gradients import put, take
 
 FAN = 16
 """The children of a node: one vector of float32."""
@@ -92,6 +91,5 @@ class Predecessors(Struct):
             node, x = carry
             return take(self.after, node), body(take(self.pairs, node - self.states), x)
 
-        return lax.while_loop(lambda c: c[0] != successor, visit, (take(self.after, successor), x))[
-            1
-        ]
+        first = take(self.after, successor), x
+        return lax.while_loop(lambda c: c[0] != successor, visit, first)[1]

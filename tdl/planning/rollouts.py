@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tdl.buffers import row
-from tdl.core import Array, Transition, checks
+from tdl.core import Array, Transition, checks, logs
 from tdl.planning.environments import observations
 from tdl.planning.models import Model, ModelState, distance
 from tdl.policies import Fixed
@@ -74,9 +74,7 @@ def rollout(
             (obs, valid), keys = carry, jax.random.split(jax.random.fold_in(key, t))
             action = act(obs, keys[0])
             then = model.sample(state, obs, action, keys[1])
-            reward = jnp.where(
-                horizon > length, jnp.nan, then.reward
-            )  # Make a short capacity show.
+            reward = jnp.where(horizon > length, jnp.nan, then.reward)  # A short capacity shows.
             imagined = Transition(
                 obs=obs,
                 action=action,
@@ -107,10 +105,9 @@ def prediction_error(
     Returns:
         [horizon], with NaN where no episode lasts that long.
     """
-    spec, length = state.spec, len(transitions.obs)
-    given = {name: jnp.asarray(x) for name, x in vars(transitions).items() if x is not None}
-    given = {name: x if x.ndim else jnp.full(length, x) for name, x in given.items()}
-    steps = jax.vmap(lambda step: model.plain(spec, step))(Transition(**given))
+    spec = state.spec
+    steps = jax.vmap(lambda step: model.plain(spec, step))(logs.stacked(transitions))
+    length = len(steps.last)
 
     def ahead(carry: tuple[Array, Array], k: Array) -> tuple[Any, Array]:
         (obs, valid), times = carry, jnp.arange(length) + k

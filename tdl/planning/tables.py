@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from tdl.core import Array, Info, Outcome, Spec, Transition, Tree
-from tdl.gradients import take
-from tdl.planning.memory import put
+from tdl.gradients import put, take
 from tdl.planning.models import Model, ModelState, ends, errors
 
 

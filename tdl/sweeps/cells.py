@@ -1,18 +1,15 @@
-"""One run of a sweep: its trained agent, how well that does, and keeping it."""
+"""One run of a sweep: its trained agent, and how well that does."""
 
 import json
-import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from tdl.core import Agent, Array, Env, Info, Record, Spec, Target, Transition, Tree, checks
+from tdl.core import Agent, Array, Env, Info, Record, Spec, Target, Transition, checks
 from tdl.core.random import seed_key
 from tdl.loop import problem, run
 from tdl.loop.measures import HIGHER_IS_BETTER, PER_EPISODE
@@ -119,52 +116,3 @@ def evaluate(agent: Agent[Any], env: Env[Any], state: Any, key: Array, **options
     It explores as its policy says. The options are those of `tdl.run`, such as `episodes=`.
     """
     return run(Frozen(agent=agent), env, key, state=state, **options)[1]
-
-
-def save(directory: str | os.PathLike, tree: Tree, *, overwrite: bool = False) -> None:
-    """Save a pytree with orbax: a state, or the agent, environment and state from `trained`."""
-    import orbax.checkpoint as ocp
-
-    path = Path(directory).expanduser().resolve()
-    if path.exists():
-        if not overwrite:
-            raise FileExistsError(f"{directory} exists: give another directory, or overwrite=True")
-        if not path.is_dir() or (any(path.iterdir()) and not (path / "_METADATA").exists()):
-            raise FileExistsError(f"{directory} is not a saved state, so it is not overwritten")
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, _by_name(tree), force=overwrite)
-
-
-def restore(directory: str | os.PathLike, like: Tree) -> Tree:
-    """What `save` saved. `like` has its structure, as `agent.init(key, env.spec)` has a state's."""
-    import orbax.checkpoint as ocp
-
-    path = Path(directory).expanduser().resolve()
-    if not (path / "_METADATA").exists():
-        raise FileNotFoundError(f"{directory} holds nothing from tdl.save")
-    with ocp.StandardCheckpointer() as checkpointer:
-        stored = checkpointer.metadata(path).item_metadata.tree
-        wanted = _by_name(like)
-        for name in sorted(stored.keys() | wanted.keys()):
-            old, new = (x[name].shape if name in x else "nothing" for x in (stored, wanted))
-            if old != new:
-                raise ValueError(f"{name} is {old} in {directory}, but {new} in like=")
-        saved = checkpointer.restore(path, wanted)
-
-    def leaf(place: Any, old: Any) -> Any:
-        new = saved.get(_name(place), old)
-        if isinstance(old, int | float):
-            return new.item()
-        return new if isinstance(old, np.ndarray) else jnp.asarray(new)
-
-    return states.typed(jax.tree.map_with_path(leaf, states.plain(like)), like)
-
-
-def _by_name(tree: Tree) -> dict[str, np.ndarray]:
-    """The leaves on the host, so that they restore on any devices. Orbax refuses empty ones."""
-    leaves = jax.tree.leaves_with_path(states.plain(tree))
-    return {_name(place): np.asarray(x) for place, x in leaves if np.size(x)}
-
-
-def _name(place: Any) -> str:
-    return jax.tree_util.keystr(place, simple=True, separator=".") or "value"

@@ -221,9 +221,7 @@ class Fused(Engine):
                 budget = lift(Budget(*np.zeros(3, np.int32)), self.rank)
                 begin = self._map(jobs.begin, job)
                 shapes, wider = None, begin.results
-                while (
-                    wider != shapes
-                ):  # Until the carry varies over all that it comes to depend on.
+                while wider != shapes:  # Until the carry varies over all that it depends on.
                     shapes = wider
                     carry = jax.tree.unflatten(begin.program.structure, shapes)
                     go_on = self._map(jobs.advance, job, carry, budget)

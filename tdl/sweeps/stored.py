@@ -224,10 +224,8 @@ def _subtract(box: Sequence[np.ndarray], taken: Sequence[Any]) -> Iterator[Any]:
         yield box
         return
     rest = list(box)
-    for axis in (
-        -1,
-        *range(len(box) - 1),
-    ):  # New seeds first, which keep the grid's settings whole.
+    # New seeds come first, which keeps the grid's settings whole.
+    for axis in (-1, *range(len(box) - 1)):
         if not masks[axis].all():
             rest[axis] = box[axis][~masks[axis]]
             yield tuple(rest)

@@ -10,7 +10,7 @@ import xarray as xr
 from tdl.core import Agent, Env, checks
 from tdl.loop import Horizon
 from tdl.loop.measures import Measure
-from tdl.loop.run import check_pair
+from tdl.loop.pairing import check_pair
 from tdl.sweeps import engines, grid, plan
 from tdl.sweeps.paths import Setup
 from tdl.sweeps.progress import Wanted
@@ -76,7 +76,7 @@ def sweep(
     frame = Frame(
         dims, check_seeds(seeds), Horizon.of(episodes, steps, every), Reduction.of(reduce)
     )
-    keep_state = bool(checks.one_of(False, True)("keep_state", keep_state))
+    keep_state = bool(checks.flag("keep_state", keep_state))
     request = Request(Setup(agents[0], env), frame, measures, keep_state)
     means = Means(
         engine=checks.one_of(*engines.ENGINES)("engine", engine),

@@ -69,10 +69,8 @@ def deferred_sigterm() -> Iterator[Callable[[], None]]:
             raise Stopped
 
     before = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or before in (
-        signal.SIG_IGN,
-        None,
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or before in (signal.SIG_IGN, None):
         yield check
         return
     signal.signal(signal.SIGTERM, lambda number, _: came.append(number))
