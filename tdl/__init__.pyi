@@ -1,4 +1,5 @@
 from . import (
+    agents,
     analysis,
     envs,
     exact,
@@ -114,6 +115,7 @@ __all__ = [
     "TrueOnlineSarsa",
     "TrueOnlineTD",
     "Uniform",
+    "agents",
     "analysis",
     "envs",
     "evaluate",

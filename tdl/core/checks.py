@@ -16,10 +16,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def numbers(wanted: str, valid: Callable[[np.ndarray], Any], kind: type = float) -> Check:
+def numbers(wanted: str, valid: Callable[[Any], Any], kind: type = float) -> Check:
     """A check that every number is `valid`. `wanted` completes "x must be ..."."""
 
     def check(name: str, value: Any) -> Any:
+        if type(value) in (int, float) and abs(value) < 2**53 and valid(value):
+            return kind(value)  # The common case, which arrays would make ten times slower.
         if isinstance(value, jax.core.Tracer):
             return value
         array = np.asarray(value)

@@ -39,6 +39,27 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return cached
 
 
+def remembered_by_shapes(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function`, for one that looks only at the structure, shapes and types of its arguments."""
+
+    @functools.lru_cache(MOST_ENTRIES)
+    def slot(*key: Hashable) -> list[Result]:
+        return []
+
+    @functools.wraps(function)
+    def cached(*args: Any) -> Result:
+        leaves, structure = jax.tree.flatten(args)
+        if not (kept := slot(structure, jax.enable_x64.value, *map(_type, leaves))):
+            kept.append(function(*args))
+        return kept[0]
+
+    return cached
+
+
+def _type(x: Any) -> Any:
+    return getattr(x, "shape", ()), getattr(x, "dtype", type(x))
+
+
 def _fingerprint(tree: Tree) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
     arrays = (np.asarray(x, order="C") for x in leaves)

@@ -45,9 +45,15 @@ class Struct:
         static = [f.name for f in fields if f.metadata.get("static")]
         traced = [f.name for f in fields if f.name not in static]
 
-        def flatten(self: Struct) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
-            return children, tuple(getattr(self, name) for name in static)
+        keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+        def flatten(self: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            value = self.__getattribute__
+            return list(map(value, traced)), tuple(map(value, static))
+
+        def flatten_with_keys(self: Struct) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            children, fixed = flatten(self)
+            return list(zip(keys, children, strict=True)), fixed
 
         def unflatten(fixed: tuple[Any, ...], children: Any) -> Struct:
             # Skips __init__: JAX unflattens with tracers and placeholders, which no check accepts.
@@ -55,7 +61,7 @@ class Struct:
             vars(self).update(zip(static + traced, (*fixed, *children), strict=True))
             return self
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __post_init__(self) -> None:
         for f in dataclasses.fields(self):

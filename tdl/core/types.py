@@ -42,14 +42,14 @@ class Spec:
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in (name for name, value in values.items() if checks.is_traced(value)):
+        for name in (name for name, x in values.items() if x is not None and checks.is_traced(x)):
             raise TypeError(
                 f"a Spec's {name} sets shapes and bounds, so it cannot be traced: declare the "
                 "field that it comes from with tdl.field(static=True)"
             )
         for name in ("states", "actions", "branching", "time_limit", "predictions"):
             values[name] = checks.optional(checks.count)(name, values[name])
-            if np.ndim(values[name]):
+            if isinstance(values[name], np.ndarray):
                 raise TypeError(f"{name} must be one number, how many there are, not a list")
         for shape, prefix in (("obs_shape", ""), ("action_shape", "action_")):
             if values[shape] is not None:

@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,13 +85,14 @@ class Kernel:
             aligned = arena.ctypes.data + -arena.ctypes.data % ALIGNMENT
             self._function(table.ctypes.data, control.ctypes.data, aligned)
 
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            try:
-                workers = [pool.submit(work) for _ in range(threads)]
-                while concurrent.futures.wait(workers, timeout=0.1).not_done:
-                    report(max(int(control[0]) - threads, 0) / items)
-            finally:
-                control[STOP] = 1
+        workers: list[concurrent.futures.Future[None]] = []
+        try:
+            workers.extend(_pool(os.getpid()).submit(work) for _ in range(threads))
+            while concurrent.futures.wait(workers, timeout=0.1).not_done:
+                report(max(int(control[0]) - threads, 0) / items)
+        finally:
+            control[STOP] = 1
+            concurrent.futures.wait(workers)
         for worker in workers:
             worker.result()
 
@@ -140,6 +142,12 @@ def _lanes_pay_apart(program: Program, vectors_per_core: float, among: Flags) ->
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
+    """Starting threads would take longer than a short kernel. A forked process has its own."""
+    return concurrent.futures.ThreadPoolExecutor(sys.maxsize, "tdl-kernel")
 
 
 def _flush_denormals(b: Builder, triple: str) -> Callable[[], object]:

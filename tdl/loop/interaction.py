@@ -73,13 +73,13 @@ class Loop(Struct):
         else:  # It may have stopped inside an episode, which ends here as if at a time limit.
             learner = graft(self._agent.end_episode(learner), fresh, "trajectory")
         world = self._begin(streams, learner, jnp.int32(0), self.env.reset)
-        # The agent may reveal the shapes and types of things only as it goes.
-        _, _, info = jax.eval_shape(self._interact, streams, learner, world, None)
         keys = measures.info_keys(self.measures, self.horizon)
         scored = isinstance(self.env, Playback) and set(keys) & set(self.env.measures)
-        keys = [key for key in keys if key not in self.env.measures]
-        measures.check_info(keys, info, self.horizon)
-        zero, sums = jnp.int32(0), {key: Sum.zero(info[key].shape) for key in keys}
+        zero, sums = jnp.int32(0), {}
+        if keys := [key for key in keys if key not in self.env.measures]:
+            _, _, info = jax.eval_shape(self._interact, streams, learner, world, None)
+            measures.check_info(keys, info, self.horizon)
+            sums = {key: Sum.zero(info[key].shape) for key in keys}
         score = scoring.Score.zero(self._reward_shape) if scored else None
         tally = Tally(zero, zero, world.rewards, world.rewards, sums, score)
         carry = Carry(streams, learner, world, tally, zero, jnp.bool_(False), Record())
@@ -166,12 +166,13 @@ class Loop(Struct):
         )
         tally = self._score(carry)._replace(
             steps=carry.tally.steps + 1,
-            rewards=carry.tally.rewards.add(reward),
             info={key: total.add(info[key]) for key, total in carry.tally.info.items()},
         )
+        if self.horizon.steps:  # An episode's rewards are summed in the world.
+            tally = tally._replace(rewards=tally.rewards.add(reward))
         return like(carry, carry._replace(learner=learner, world=world, tally=tally))
 
-    def _cut(self, carry: Carry) -> Array | None:
+    def _cut(self, carry: Carry) -> Any:
         """Whether the coming step is the run's last, for an agent that must be told so.
 
         Nothing else can clear a trace that its state does not declare, before it learns on.
@@ -189,7 +190,7 @@ class Loop(Struct):
         return carry.tally._replace(score=carry.tally.score.add(estimate, realised))
 
     def _interact(
-        self, streams: Streams, learner: Tree, world: World, cut: Array | None
+        self, streams: Streams, learner: Tree, world: World, cut: Any
     ) -> tuple[Tree, tuple[World, Array], Info]:
         if isinstance(self.env, Playback):
             step, _ = self.env.read(world.state)
@@ -274,7 +275,7 @@ class Loop(Struct):
         tally, learner = carry.tally, carry.learner
         with guards.explained(self.agent, "predict"):
             finite = self._agent.is_finite(learner, carry.world.obs)
-        finite &= all_finite(tally.rewards.total)
+        finite &= all_finite((tally.rewards if self.horizon.steps else tally.returns).total)
         known = {
             "reward": tally.rewards.total,
             "episodes": tally.episodes,

@@ -8,10 +8,9 @@ import jax
 from tdl import exact
 from tdl.agents.horde import Horde, HordeState
 from tdl.buffers import buffers_in, row
-from tdl.core import Agent, Array, Env, Record, Transition, arguments, guards, logs
+from tdl.core import Agent, Array, Env, Record, Transition, arguments, checks, guards, logs
 from tdl.core.random import Streams, key_at
 from tdl.loop import truth
-from tdl.loop.derivatives import forward_only
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
 from tdl.loop.measures import Measure, choose, errors_in
@@ -59,7 +58,7 @@ def run(
     named = choose(measures, horizon, env.has_model and agent.target is not None, env.measures)
     known = None
     if (errors := errors_in(named)) and agent.target is not None:
-        action_values = truth.predicts_action_values(agent, env)
+        action_values = truth.predicts_action_values(agent, env.spec)
         try:
             known = truth.solve_anywhere(env, agent.target, action_values, errors)
         except exact.Undefined:
@@ -67,7 +66,12 @@ def run(
                 raise
             named = choose(None, horizon, scored=False)
     loop = Loop(agent=agent, env=env, truth=known, horizon=horizon, measures=named)
-    return _checked(*_run(loop, key, state))
+    results = _run(loop, key, state)
+    if (horizon.episodes or agent.has_episode_work) and checks.is_traced(results):
+        from tdl.loop.derivatives import forward_only  # It loads much of JAX that is not needed.
+
+        results = forward_only(results)
+    return _checked(*results)
 
 
 def problem(env: Env[Any], key: Array) -> Env[Any]:
@@ -118,8 +122,7 @@ def _checked(state: Any, record: Record) -> tuple[Any, Record]:
 @jax.jit
 def _run(loop: Loop, key: Array, state: Any) -> tuple[Any, Record]:
     carry, table = loop.advance(loop.start(key, state))
-    counted = loop.horizon.steps and not loop.agent.has_episode_work
-    return (carry.learner, table) if counted else forward_only((carry.learner, table))
+    return carry.learner, table
 
 
 @jax.jit

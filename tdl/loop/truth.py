@@ -8,7 +8,7 @@ import numpy as np
 
 from tdl import exact
 from tdl.core import Agent, Array, Env, Spec, Target, checks, guards
-from tdl.core.memo import remembered
+from tdl.core.memo import remembered, remembered_by_shapes
 
 ERRORS = ("rms_error", "value_error")
 
@@ -22,15 +22,14 @@ def target_name(target: Target, action_values: bool) -> str:
     return ("q" if action_values else "v") + ("_*" if target.optimal else "_π")
 
 
-def predicts_action_values(agent: Agent[Any], env: Env[Any]) -> bool:
-    return _first_prediction.eval_shape(agent, env.spec).ndim > 0
+@remembered_by_shapes
+def predicts_action_values(agent: Agent[Any], spec: Spec) -> bool:
+    def first_prediction(agent: Agent[Any]) -> Array:
+        state = guards.init(agent, jax.random.key(0), spec)
+        with guards.explained(agent, "predict"):
+            return agent.predict(state, spec.blank_obs())
 
-
-@jax.jit
-def _first_prediction(agent: Agent[Any], spec: Spec) -> Array:
-    state = guards.init(agent, jax.random.key(0), spec)
-    with guards.explained(agent, "predict"):
-        return agent.predict(state, spec.blank_obs())
+    return jax.eval_shape(first_prediction, agent).ndim > 0
 
 
 @remembered

@@ -14,6 +14,7 @@ import numpy as np
 
 from tdl import fuse
 from tdl.core import Record
+from tdl.core.memo import remembered_by_shapes
 from tdl.fuse.cpu import cores
 from tdl.loop import Budget, Carry
 from tdl.sweeps import jobs, xla
@@ -253,12 +254,22 @@ def select(wanted: str, job: Job, device: Any) -> tuple[type[Engine], str]:
         return XLA, ""
     try:
         fuse.check_device(device, proven=wanted == "auto")
-        fuse.trace(jobs.whole, [job])
+        if reason := _why_not_fused(job):
+            raise fuse.Unsupported(reason)
     except fuse.Unsupported as error:
         if wanted == "fused":
             raise
         return XLA, str(error)
     return Fused, ""
+
+
+@remembered_by_shapes
+def _why_not_fused(job: Job) -> str:
+    try:
+        fuse.trace(jobs.whole, [job])
+    except fuse.Unsupported as error:
+        return str(error)
+    return ""
 
 
 @functools.partial(jax.jit, static_argnames="rank")

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from tdl.core import Agent, Struct, Tree, checks
-from tdl.sweeps.netcdf import distinct, label
+from tdl.sweeps.labels import distinct, label
 from tdl.sweeps.paths import AGENT, Setup, assign, exists, paths_in
 from tdl.sweeps.search import Settings
 
@@ -198,7 +198,8 @@ def _split_by_numbers(base: Setup, dim: Dimension, rows: np.ndarray) -> list[np.
     keys, plain = [], not any(map(_derives, base))
     for path, values in _columns(dim, numeric=True).items():
         values = values[rows]
-        unique = np.unique(values).tolist()
+        if len(unique := np.unique(values).tolist()) == 1:
+            continue
         ends = assign(base, {path: unique[0]}), assign(base, {path: unique[-1]})
         leaf = _leaf_that_holds(*ends, unique[0], unique[-1])
         if leaf is not None and isinstance(jax.tree.leaves(ends[0])[leaf], float) and plain:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tdl.buffers import buffers_in
 from tdl.core import Record
+from tdl.core.memo import remembered_by_shapes
 from tdl.core.random import seed_key
 from tdl.loop import Budget, Carry, Loop
 from tdl.sweeps import xla
@@ -51,8 +52,9 @@ def advance(job: Job, carry: Carry, budget: Budget) -> Carry:
     return plain(job.loop.advance(typed(carry, start.eval_shape(job)), budget)[0])
 
 
+@remembered_by_shapes
 def footprint(job: Job) -> Footprint:
-    """What one run of a job needs. `job` is one cell. This also finds a misfit agent."""
+    """What one run of a job needs. `job` is one cell."""
     carry = start.eval_shape(job)
     total, buffers, measures = map(size_in_bytes, (carry, buffers_in(carry), carry.table))
     return Footprint(total - buffers - measures, buffers, measures)

@@ -1,10 +1,8 @@
 """Datasets as plain netCDF, which xarray opens without tdl."""
 
-import collections
 import io
 import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from tdl.sweeps import files
+from tdl.sweeps.labels import distinct, label
 
 
 def write(dataset: xr.Dataset, path: str | os.PathLike) -> None:
@@ -39,17 +38,6 @@ def storable(dataset: xr.Dataset) -> xr.Dataset:
         dataset[name].attrs = _attributes(variable.attrs)
     dataset.attrs = _attributes(dataset.attrs)
     return dataset
-
-
-def label(value: Any) -> str:
-    """Text for a setting's value. A function goes by its name, since its address changes."""
-    return re.sub(r" at 0x[0-9a-fA-F]+(?=>)", "", str(getattr(value, "__name__", value)))
-
-
-def distinct(texts: list[str]) -> list[str]:
-    """Number the labels that repeat, such as those of two lambdas, so that `.sel` works."""
-    counts = collections.Counter(texts)
-    return [f"{text} #{i}" if counts[text] > 1 else text for i, text in enumerate(texts)]
 
 
 def _attributes(attrs: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -11,10 +11,11 @@ import numpy as np
 import xarray as xr
 
 from tdl.loop import Horizon
-from tdl.sweeps import grid, memory, netcdf
+from tdl.sweeps import grid, memory
 from tdl.sweeps.blocks import Numbers, as_array, blocks
 from tdl.sweeps.directory import FORMAT, Directory
 from tdl.sweeps.grid import Dimension
+from tdl.sweeps.labels import label
 from tdl.sweeps.paths import AGENT
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.results import Frame, Results
@@ -87,7 +88,7 @@ def what_is_missing(dataset: xr.Dataset, results: Results) -> str:
         values = lacking[name].values[lacking.any([d for d in lacking.dims if d != name]).values]
         if len(values) < lacking.sizes[name]:
             more = f" and {len(values) - 5:,} more" if len(values) > 5 else ""
-            places.append(f"{name} {', '.join(map(netcdf.label, values[:5]))}{more}")
+            places.append(f"{name} {', '.join(map(label, values[:5]))}{more}")
     where = f", at {'; '.join(places)}" if places else ""
     return f"{results.missing:,} of {math.prod(shape):,} runs are missing{where}"
 
@@ -135,7 +136,7 @@ def _stored_values(column: np.ndarray) -> list[Hashable]:
         if value is None or isinstance(value, str | int | float):
             stored.append(value)
             continue
-        alike = seen.setdefault(text := netcdf.label(value), {})
+        alike = seen.setdefault(text := label(value), {})
         number = alike.setdefault(id(value), len(alike))
         stored.append((f"{text} #{number}" if number else text,))
     return stored

@@ -3,10 +3,9 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from tdl.loop import Horizon
 from tdl.sweeps.blocks import Numbers, as_array
@@ -14,6 +13,9 @@ from tdl.sweeps.grid import Dimension
 from tdl.sweeps.paths import AGENT
 from tdl.sweeps.reduce import Moments, Reduction
 from tdl.sweeps.states import STATE
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 class Frame(NamedTuple):
@@ -110,7 +112,9 @@ class Results:
             merged = Moments.unstack(array[index]).merge(Moments.unstack(values))
             array[index] = np.stack(merged, -1)
 
-    def dataset(self) -> xr.Dataset:
+    def dataset(self) -> "xr.Dataset":
+        import xarray as xr
+
         frame = self.frame
         names = [dim.name for dim in frame.dims]
         coordinates: dict[str, Any] = {dim.name: dim.coordinates for dim in frame.dims}

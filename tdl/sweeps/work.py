@@ -48,7 +48,7 @@ class Work:
         self.named, known = wanted is not None, None
         self.notes = {"questions": str(env.spec.predictions or "")}
         if self.errors and agent.target is not None:
-            self.action_values = truth.predicts_action_values(agent, env)
+            self.action_values = truth.predicts_action_values(agent, env.spec)
             self.notes["target"] = truth.target_name(agent.target, self.action_values)
             known = truth.unknown(env.spec, self.action_values, self.errors)
         agent = cell(variant.setups.agent, (0,) * self.rank)

@@ -1,11 +1,13 @@
 """Many runs, as one labelled dataset."""
 
+import importlib
 import os
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-import xarray as xr
 
 from tdl.core import Agent, Env, checks
 from tdl.loop import Horizon
@@ -18,6 +20,9 @@ from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.request import Means, Request, check_devices, check_seeds, check_shard
 from tdl.sweeps.results import Frame, Results
 from tdl.sweeps.runner import Runner
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def sweep(
@@ -39,7 +44,7 @@ def sweep(
     checkpoint_seconds: float = 60,
     devices: Sequence[Any] | None = None,
     block_runs: int | None = None,
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """Run every combination of settings on every seed.
 
     Args:
@@ -99,6 +104,8 @@ def sweep(
         )
         for work in works
     ]
+    if "xarray" not in sys.modules:  # It takes as long as compiling, which leaves Python idle.
+        threading.Thread(target=importlib.import_module, args=["xarray"]).start()
     results = Results(frame)
     Runner(request, means, None).run(parts, results, progress)
     return results.dataset()
