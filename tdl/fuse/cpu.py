@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -59,8 +60,14 @@ class Host:
     def put(self, x: Any) -> np.ndarray:
         return np.asarray(x, order="C")
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        return np.empty(shape, dtype)
+    def empty(self, likes: Sequence[Any]) -> list[np.ndarray]:
+        """In one allocation: for short runs, the page faults of several are a third of the time."""
+        sizes = [x.size * x.dtype.itemsize for x in likes]
+        starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+        memory = np.empty(starts.pop(), np.uint8)
+        return [
+            np.ndarray(x.shape, x.dtype, memory, at) for x, at in zip(likes, starts, strict=True)
+        ]
 
     def addresses(self, arrays: Sequence[np.ndarray]) -> list[int]:
         return [x.ctypes.data for x in arrays]

@@ -60,8 +60,8 @@ class Device:
     def put(self, x: Any) -> jax.Array:
         return jax.device_put(x, self.device)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jnp.zeros(shape, dtype, device=self.device)
+    def empty(self, likes: Sequence[Any]) -> list[jax.Array]:
+        return [jnp.zeros(x.shape, x.dtype, device=self.device) for x in likes]
 
     def addresses(self, arrays: Sequence[jax.Array]) -> list[int]:
         return [x.unsafe_buffer_pointer() for x in jax.block_until_ready(arrays)]
@@ -90,11 +90,10 @@ class Kernel:
             int(table[0]), MOST_WORKERS, MOST_ARENA_BYTES // max(self.arena_bytes, 1) or 1
         )
         blocks = -(-workers // per_block)
-        memory = [
-            self.target.put(table.view(np.uint32)),  # JAX would narrow 64-bit integers.
-            self.target.empty((1,), np.uint32),
-            self.target.empty((blocks * per_block, self.arena_bytes or 1), np.uint8),
-        ]
+        flag = jax.ShapeDtypeStruct((1,), np.uint32)
+        arenas = jax.ShapeDtypeStruct((blocks * per_block, self.arena_bytes or 1), np.uint8)
+        # JAX would narrow the table's 64-bit integers.
+        memory = [self.target.put(table.view(np.uint32)), *self.target.empty([flag, arenas])]
         addresses = self.target.addresses(memory)
         arguments = tuple(addresses), (ctypes.c_void_p,) * len(addresses)
         _checked(cu.cuCtxSetCurrent(self.context))

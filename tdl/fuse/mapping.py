@@ -81,7 +81,7 @@ class GridMap:
         """
         constants = [x[(None,) * self.rank] for x in self.program.constants]
         inputs = [self.target.put(x) for x in jax.tree.leaves(args) + constants]
-        results = [self.target.empty(x.shape, x.dtype) for x in self.results]
+        results = self.target.empty(self.results)
         self._check(inputs)
         if math.prod(self.shape):
             arrays: list[Any] = inputs + results
@@ -126,16 +126,16 @@ def check_device(device: Any, *, proven: bool) -> None:
 def trace(function: Callable[..., Any], args: Sequence[Any], rank: int = 0) -> Program:
     """The program of one cell. Like `jit`, this traces once for each structure of arguments."""
     leaves, structure = jax.tree.flatten(tuple(args))
-    cells = tuple(jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in leaves)
-    traced = _jitted(function, structure).trace(*cells)
+    traced = _tracer(function, structure, *((x.shape[rank:], x.dtype) for x in leaves))()
     if (program := _programs.get(traced.jaxpr)) is None:
         program = _programs[traced.jaxpr] = Program(traced)
     return program
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted(function: Callable[..., Any], structure: Any) -> Any:
-    return jax.jit(lambda *xs: function(*jax.tree.unflatten(structure, xs)), keep_unused=True)
+def _tracer(function: Callable[..., Any], structure: Any, *cells: Any) -> Callable[[], Any]:
+    jitted = jax.jit(lambda *xs: function(*jax.tree.unflatten(structure, xs)), keep_unused=True)
+    return functools.partial(jitted.trace, *(jax.ShapeDtypeStruct(*cell) for cell in cells))
 
 
 _programs: MutableMapping[Any, Program] = weakref.WeakKeyDictionary()
