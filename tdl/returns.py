@@ -43,17 +43,18 @@ def lambda_returns(
     reward: Any, discount: Any, next_value: Any, lam: Any, last: Any = False
 ) -> Array:
     """G_t^λ of `back_up` for every t, in O(T). λ = 1 gives the Monte Carlo return."""
-    reward, discount, next_value, lam, last = aligned(
+    reward, discount, next_value, lam, last = rows = _along_time(
         reward=reward, discount=discount, next_value=next_value, lam=lam, last=last
     )
+    final = jnp.broadcast_arrays(*rows)[2][-1:].sum(0)  # G_T = v(S_T)
 
-    def back(later: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    def back(later: Array, row: list[Array]) -> tuple[Array, Array]:
         r, gamma, v, lam = row
         g = back_up(r, gamma, lam, _unless_cut(gamma, v), _unless_cut(gamma * lam, later))
         return g, g
 
-    rows = reward, discount, next_value, jnp.where(last, 0, lam)
-    return lax.scan(back, next_value[-1:].sum(0), rows, reverse=True)[1]  # G_T = v(S_T)
+    rows = [reward, discount, next_value, jnp.where(last, 0, lam)]
+    return lax.scan(back, final, rows, reverse=True)[1]
 
 
 def n_step_returns(reward: Any, discount: Any, next_value: Any, n: Any, last: Any = False) -> Array:
@@ -159,6 +160,11 @@ def discounted_sums(terms: Any, decay: Any) -> Array:
 
 def aligned(**arguments: Any) -> list[Array]:
     """The arguments as floats of one shape, time first. Checks `discount` and `lam` if it can."""
+    return list(jnp.broadcast_arrays(*_along_time(**arguments)))
+
+
+def _along_time(**arguments: Any) -> list[Array]:
+    """`aligned`, with the axes after time left to broadcast, which spares a scan their copies."""
     for name in ("discount", "lam"):
         if name in arguments and not checks.is_traced(arguments[name]):
             checks.fraction(name, np.asarray(arguments[name], float))
@@ -172,16 +178,19 @@ def aligned(**arguments: Any) -> list[Array]:
         raise ValueError(
             f"the axes after time must broadcast, but the shapes are {shapes}"
         ) from None
-    shape, dtype = (next(iter(shapes.values()))[0], *rest), jnp.result_type(float, *arrays)
+    steps, dtype = next(iter(shapes.values()))[0], jnp.result_type(float, *arrays)
+    ones = ((1,) * (len(rest) - max(x.ndim - 1, 0)) for x in arrays)
     lifted = (
-        jnp.expand_dims(x, range(1, len(shape) - x.ndim + 1)) if x.ndim else x for x in arrays
+        x.reshape(x.shape[:1] + more + x.shape[1:]) for x, more in zip(arrays, ones, strict=True)
     )
-    return [jnp.broadcast_to(x.astype(dtype), shape) for x in lifted]
+    return [
+        jnp.broadcast_to(x.astype(dtype), (steps, *x.shape[x.ndim - len(rest) :])) for x in lifted
+    ]
 
 
 def stops(last: Array) -> Array:
     """The rows that no return looks past: episodes' ends, and the final row."""
-    return last.astype(bool).at[-1:].set(True)
+    return last.astype(bool) | (lax.broadcasted_iota(jnp.int32, last.shape, 0) == len(last) - 1)
 
 
 def scaled(factor: Array, x: Array) -> Array:
