@@ -23,6 +23,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+import tdl
 from tdl.core import Tree
 from tdl.sweeps import files, netcdf
 from tdl.sweeps.blocks import Block
@@ -123,7 +124,7 @@ class Chunks:
         self.written = True
 
     def checkpoint(self, block: Block, engine: str, seconds: float) -> "Checkpoint":
-        token = f"{self.token} {block.number} {engine} {self.program}"
+        token = f"{self.token} {block.number} {engine} {self.program} {tdl.__version__}"
         return Checkpoint(self._path(block, ".checkpoint"), token, seconds)
 
     def _path(self, block: Block, kind: str = "") -> Path:

@@ -108,7 +108,10 @@ def _pause(carry: Carry, share: float, report: Report, checkpoint: "Checkpoint |
 
 
 class XLA(Engine):
-    """`jit(vmap(...))`. It runs wherever JAX does, and is the reference."""
+    """`jit(vmap(...))`. It runs wherever JAX does, and is the reference.
+
+    Its carry has the seeds first. The selects in their loops would transpose it otherwise.
+    """
 
     name = "xla"
 
@@ -123,6 +126,13 @@ class XLA(Engine):
 
     def workers(self, runs: int) -> int:
         return cores() if self.on_cpu else 1
+
+    def run(self, job: Job, report: Report, checkpoint: "Checkpoint | None" = None) -> Record:
+        def moved(tree: Any, source: int, target: int) -> Any:
+            return jax.tree.map(lambda x: np.moveaxis(x, source, target), tree)
+
+        seeds = self.rank - 1
+        return moved(super().run(moved(job, seeds, 0), report, checkpoint), 0, seeds)
 
     def start(self, job: Job) -> Carry:
         with self._first(_xla_start):

@@ -48,6 +48,7 @@ def begin(job: Job) -> Carry:
     return plain(start(job))
 
 
+@jax.jit
 def advance(job: Job, carry: Carry, budget: Budget) -> Carry:
     return plain(job.loop.advance(typed(carry, start.eval_shape(job)), budget)[0])
 
@@ -64,7 +65,7 @@ def carry_shapes(job: Job, rank: int) -> Carry:
     """The shapes of a job's carry, which varies over whatever it will come to depend on."""
 
     def any_progress(job: Job) -> Carry:
-        budget = Budget(*map(np.int32, (0, 1, 1)))
-        return jax.lax.fori_loop(0, 2, lambda _, c: advance(job, c, budget), begin(job))
+        # `advance` is a loop over the whole carry, so vmap finds its fixed point.
+        return advance(job, begin(job), Budget(*map(np.int32, (0, 1, 1))))
 
     return xla.grid_shapes(any_progress, rank, job)

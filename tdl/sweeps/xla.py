@@ -22,17 +22,12 @@ def grid_map(function: Callable[..., Tree], rank: int, like: Tree, *args: Tree) 
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-    # The seeds are outermost. Their loops' selects move that axis first, which would transpose.
     mapped: Any = flat
-    for axis in (*reversed(range(rank - 1)), rank - 1):
+    for axis in reversed(range(rank)):
+        in_axes = tuple(0 if x.shape[axis] > 1 else None for x in leaves)
+        if 0 in in_axes:
+            mapped = jax.vmap(mapped, in_axes, [0 if shape[axis] > 1 else None for shape in shapes])
 
-        def place(shape: tuple[int, ...], axis: int = axis) -> int | None:
-            before = sum(n > 1 for n in shape[:axis]) if axis == rank - 1 else 0
-            return before if shape[axis] > 1 else None
-
-        in_axes = tuple(place(x.shape) for x in leaves)
-        if any(at is not None for at in in_axes):
-            mapped = jax.vmap(mapped, in_axes, [place(shape) for shape in shapes])
     results = mapped(*(jnp.squeeze(x, [a for a in range(rank) if x.shape[a] == 1]) for x in leaves))
     wanted, result_structure = jax.tree.flatten(like)
     return jax.tree.unflatten(
