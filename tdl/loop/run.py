@@ -9,6 +9,7 @@ from tdl import exact
 from tdl.agents.horde import Horde, HordeState
 from tdl.buffers import buffers_in, row
 from tdl.core import Agent, Array, Env, Record, Transition, arguments, checks, guards, logs
+from tdl.core.compiling import jit_loop
 from tdl.core.random import Streams, key_at
 from tdl.loop import truth
 from tdl.loop.horizon import Horizon
@@ -119,13 +120,13 @@ def _checked(state: Any, record: Record) -> tuple[Any, Record]:
     return state, record
 
 
-@jax.jit
+@jit_loop
 def _run(loop: Loop, key: Array, state: Any) -> tuple[Any, Record]:
     carry, table = loop.advance(loop.start(key, state))
     return carry.learner, table
 
 
-@jax.jit
+@jit_loop
 def _replay(agent: Agent[Any], state: Any, transitions: Transition, key: Any) -> tuple[Any, Record]:
     keys = None if key is None else jax.random.split(key, len(transitions.last))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from tdl import fuse
 from tdl.core import Record
+from tdl.core.compiling import jit_loop
 from tdl.core.memo import remembered_by_shapes
 from tdl.fuse.cpu import cores
 from tdl.loop import Budget, Carry
@@ -121,8 +122,11 @@ class XLA(Engine):
 
     def most_runs(self, run: Footprint) -> int:
         most = self.room() // sum(run)
-        # Every step passes over all the state, so on a CPU it should stay near one core's cache.
-        return min(most, 2**21 // run.state) if self.on_cpu else most
+        if not self.on_cpu:
+            return most
+        # A batch's step passes over all its state, which should stay near one core's cache. A large
+        # run gains nothing from a batch, and alone it touches only the features that are active.
+        return 1 if run.state > 2**17 else min(most, 2**21 // run.state)
 
     def workers(self, runs: int) -> int:
         return cores() if self.on_cpu else 1
@@ -287,6 +291,6 @@ def _xla_start(job: Job, rank: int) -> Carry:
     return xla.grid_map(jobs.begin, rank, jobs.carry_shapes(job, rank), job)
 
 
-@functools.partial(jax.jit, static_argnames="rank", donate_argnames="carry")
+@functools.partial(jit_loop, static_argnames="rank", donate_argnames="carry")
 def _xla_advance(job: Job, carry: Carry, budget: Budget, rank: int) -> Carry:
     return xla.grid_map(jobs.advance, rank, carry, job, carry, budget)
