@@ -1,7 +1,8 @@
 """A function's graph, taken through the stages that do not depend on the target."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -9,13 +10,15 @@ import numpy as np
 from tdl.fuse import ops, schedule
 from tdl.fuse.analysis import Dependence
 from tdl.fuse.elementwise import OPERATIONS
-from tdl.fuse.graph import DTYPES, Block, Var
+from tdl.fuse.graph import DTYPES, Block, Op, Var
 from tdl.fuse.read import read
 from tdl.fuse.simplify import simplify
 
 T = TypeVar("T")
 Flags: TypeAlias = tuple[bool, ...]
 """Something that is true or false of each argument."""
+
+REUSE = 64
 
 LARGEST_LITERAL = 256
 """A constant with more elements is passed in as an argument, rather than written in the code."""
@@ -68,10 +71,19 @@ class Program:
     def hot_bytes(self, args: Flags) -> int:
         """The largest array that a loop computes whole, of those that `args` vary."""
         among = self.varying(args)
-        loops = [region for op in self.main.walk() if op.name == "while" for region in op.regions]
-        dense = (op.result for loop in loops for op in loop.walk() if op.name in OPERATIONS)
+        dense = (op.result for op in self._in_loops() if op.name in OPERATIONS)
         sizes = (x.size * DTYPES[x.dtype].itemsize for x in dense if x in among)
         return max(sizes, default=0)
+
+    @functools.cached_property
+    def largest_matrix_product(self) -> int:
+        """The most multiplications in a loop's product that uses each number `REUSE` times."""
+        sizes = [0]
+        for op in (op for op in self._in_loops() if op.name == "dot_general"):
+            summed = [op.operands[0].shape[d] for d in op.attrs["lhs_contracting_dimensions"]]
+            size = op.result.size * math.prod(summed)
+            sizes.append(size * (size >= REUSE * max(x.size for x in (*op.operands, op.result))))
+        return max(sizes)
 
     @_remembered
     def carried_bytes(self, args: Flags) -> int:
@@ -93,6 +105,10 @@ class Program:
         """Whether `args` can change how long any loop runs."""
         tests = (op.regions[0].results[0] for op in self.main.walk() if op.name == "while")
         return not self.varying(args).isdisjoint(tests)
+
+    def _in_loops(self) -> Iterator[Op]:
+        loops = [region for op in self.main.walk() if op.name == "while" for region in op.regions]
+        return (op for loop in loops for op in loop.walk())
 
 
 def _hoist_constants(main: Block) -> list[np.ndarray]:

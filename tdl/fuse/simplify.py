@@ -101,6 +101,10 @@ class _Rewriter:
             choice, x, y = operands
             if x is y or np.ndim(self.constants.get(choice, ())) == 0:
                 return [x if x is y or self.constants[choice] else y]
+        if op.name in ("dynamic_slice", "dynamic_update_slice"):
+            window = operands[op.name == "dynamic_update_slice"]
+            if window.shape == op.result.shape:  # A start is clamped, so here it is 0.
+                return [window]
         if op.name in RETYPINGS:
             x, order = operands[0], op.attrs.get("broadcast_dimensions", ())
             if (x.shape, x.dtype, sorted(order)) == (op.result.shape, op.result.dtype, list(order)):

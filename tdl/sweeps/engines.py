@@ -31,6 +31,9 @@ Report: TypeAlias = Callable[[float], None]
 """Takes the share of a job that is done. It may raise, to end the job."""
 
 ENGINES = ("auto", "fused", "xla")
+LARGE_PRODUCT = 256**3
+"""From this many multiplications on, XLA's blocked and threaded matrix products win."""
+
 CARRY_BYTES = 2**27
 """The most that the runs of a block hold between pieces, on a CPU."""
 
@@ -262,28 +265,34 @@ class _TooLong(Exception):
     pass
 
 
-def select(wanted: str, job: Job, device: Any) -> tuple[type[Engine], str]:
-    """The engine for jobs like this one cell, and why "auto" took XLA, if it did."""
+def select(wanted: str, job: Job, device: Any, *, by_size: bool) -> tuple[type[Engine], str]:
+    """The engine for jobs like this one cell, and why "auto" took XLA, if it did.
+
+    Unless `by_size` is set, it takes XLA only where it must.
+    """
     if wanted == "xla":
         return XLA, ""
     try:
         fuse.check_device(device, proven=wanted == "auto")
-        if reason := _why_not_fused(job):
-            raise fuse.Unsupported(reason)
+        unsupported, product = _survey(job)
+        if unsupported:
+            raise fuse.Unsupported(unsupported)
     except fuse.Unsupported as error:
         if wanted == "fused":
             raise
         return XLA, str(error)
+    if by_size and wanted == "auto" and product >= LARGE_PRODUCT:
+        return XLA, f"XLA is faster at matrix products of {product:,} multiplications"
     return Fused, ""
 
 
 @remembered_by_shapes
-def _why_not_fused(job: Job) -> str:
+def _survey(job: Job) -> tuple[str, int]:
+    """Why the fused engine cannot run a job, or else the size of its largest matrix product."""
     try:
-        fuse.trace(jobs.whole, [job])
+        return "", fuse.trace(jobs.whole, [job]).largest_matrix_product
     except fuse.Unsupported as error:
-        return str(error)
-    return ""
+        return str(error), 0
 
 
 @functools.partial(jax.jit, static_argnames="rank")

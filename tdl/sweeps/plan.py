@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 def make(work: Work, means: Means, *, keep_state: bool, stored: bool) -> Plan:
     device = means.devices[0]
-    kind, reason = engines.select(means.engine, work.example, device)
+    kind, reason = engines.select(means.engine, work.example, device, by_size=True)
     engine, runs = kind(work.rank, device, keep_state=keep_state), math.prod(work.shape)
     pieces = means.shard[1] * means.hosts * (1 if engine.on_cpu else len(means.devices))
     most = min(engine.most_runs(work.footprint), max(runs // pieces, 1))

@@ -151,7 +151,7 @@ class Stored:
             self._refuse(f"engine is {stored.engine!r} there, and {wanted!r} here")
         if stored.engine == "xla":
             return stored
-        kind, reason = engines.select(wanted, work.example, self.means.devices[0])
+        kind, reason = engines.select(wanted, work.example, self.means.devices[0], by_size=False)
         return stored._replace(engine=kind.name, reason=reason)
 
     def _verify(self, record: dict[str, Any], part: Part, chunks: Chunks) -> None:

@@ -114,6 +114,22 @@ def test_runs_that_go_their_own_ways_can_be_lanes_too(maps, monkeypatch, agent, 
         np.testing.assert_allclose(together[name], apart[name], rtol=1e-4, atol=1e-5)
 
 
+@on_cpu
+@pytest.mark.parametrize(("rows", "engine"), [(256, "xla"), (255, "fused"), (1, "fused")])
+def test_auto_leaves_large_matrix_products_to_xla(rows, engine):
+    side = 256 if rows > 1 else 4096  # One row makes as many multiplications, but reuses nothing.
+
+    class Multiplying(MyTD):
+        def predict(self, state, obs):
+            return (jnp.full((rows, side), state.w[obs]) @ jnp.ones((side, side)))[0, 0]
+
+        target = None
+
+    result = tdl.sweep(Multiplying(), tdl.envs.RandomWalk(states=3), seeds=1, episodes=2)
+    assert result.attrs["engine"] == engine
+    assert ("matrix products" in result.attrs.get("engine_reason", "")) == (engine == "xla")
+
+
 def test_an_unsupported_operation_is_named():
     with pytest.raises(fuse.Unsupported, match="reduce_window"):
         walk(Pooled(), engine="fused")
