@@ -1,122 +1,15 @@
-"""What is timed. Each case is some work, done through tdl and by a baseline.
+"""What is timed. Each case is some work, done through tdl and by a baseline."""
 
-A contender is a function that sets the work up and returns `go(seeds) -> scores`, with a row of
-scores for each seed. Importing tdl is part of its setting up, and so of its cold time.
-"""
-
-import csv
 import functools
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import tdl
-from benchmarks import usual
+from benchmarks import interfaces, usual
+from benchmarks.contenders import Task, against_usual, against_xla, alone
 
 ON_GPU = jax.default_backend() == "gpu"
-
-
-class Case(NamedTuple):
-    ours: Callable
-    baseline: Callable
-    against: str
-    seeds: int = 1
-    settings: int = 1
-    same_numbers: bool = True
-    """Whether both draw the same random numbers. If not, they agree only in distribution."""
-
-
-class Task(NamedTuple):
-    make: Callable  # () -> (agent, env)
-    axes: dict
-    horizon: dict
-    measure: str
-
-    @property
-    def settings(self):
-        return int(np.prod([len(values) for values in self.axes.values()]))
-
-
-def by_sweep(task, engine="auto"):
-    agent, env = task.make()
-
-    def go(seeds):
-        result = tdl.sweep(agent, env, task.axes, seeds=seeds, engine=engine, **task.horizon)
-        go.engine = result.attrs["engine"]
-        return lambda: np.moveaxis(result[task.measure].values.mean(-1), -1, 0)
-
-    return go
-
-
-def by_run(task):
-    agent, env = task.make()
-
-    def go(seeds):
-        (seed,) = seeds
-        _, measures = jax.block_until_ready(
-            tdl.run(agent, env, jax.random.key(seed), **task.horizon)
-        )
-        return lambda: np.asarray(measures[task.measure]).mean()[None]
-
-    return go
-
-
-def by_usual(run, axes):
-    function = usual.sweep(run)
-    settings = [jnp.asarray(np.array(values, float)) for values in axes.values()]
-
-    def go(seeds):
-        scores = np.asarray(function(np.asarray(seeds, np.uint32), *settings))
-        return lambda: scores
-
-    return go
-
-
-def by_usual_alone(run, *settings):
-    function = jax.jit(run)
-
-    def go(seeds):
-        score = np.asarray(function(np.uint32(seeds[0]), *settings))
-        return lambda: score[None]
-
-    return go
-
-
-def against_usual(task, run, seeds, engine="auto"):
-    ours = functools.partial(by_sweep, task, engine)
-    return Case(ours, lambda: by_usual(run, task.axes), "usual", seeds, task.settings, False)
-
-
-def against_xla(task, seeds=8):
-    ours, baseline = (functools.partial(by_sweep, task, engine) for engine in ("auto", "xla"))
-    return Case(ours, baseline, "xla", seeds, task.settings)
-
-
-def alone(task, run):
-    """One run, at the middle of each axis, through `tdl.run` and through `tdl.sweep`."""
-    middle = {path: values[len(values) // 2 :][:1] for path, values in task.axes.items()}
-    values = {path: float(x) for path, (x,) in middle.items()}
-    baseline = functools.partial(by_usual_alone, run, *values.values())
-
-    def make():
-        from tdl.sweeps.paths import Setup, assign
-
-        return assign(Setup(*task.make()), values)
-
-    contenders = {
-        "run": functools.partial(by_run, task._replace(make=make)),
-        "sweep": functools.partial(by_sweep, task._replace(axes=middle)),
-    }
-    return {
-        name: Case(ours, baseline, "usual", same_numbers=False) for name, ours in contenders.items()
-    }
 
 
 # The four main workloads
@@ -193,6 +86,8 @@ CASES |= {
     "size/car/96 features": against_usual(*car(1), 8),
     "size/car/10,584 features": against_usual(*car(20), 8),
     "size/car/101,400 features": against_usual(*car(64), 2),
+    "xla/car/101,400 features": against_usual(*car(64), 2, "xla"),
+    "one/car/run, 101,400 features": alone(*car(64))["run"],
     "size/net/64 wide": against_usual(*net(64), 8),
     "size/net/256 wide": against_usual(*net(256), 1),
 }
@@ -256,6 +151,22 @@ def shooting():
 
 def cross_entropy():
     return planning().CrossEntropy(), envs().Gymnax("Pendulum-v1")
+
+
+def wide_model():
+    model = planning().NetworkModel(network=tdl.networks.MLP((256, 256)), batch=512, updates=1)
+    return planning().Dyna(tdl.QLambda(value=mlp(32)), model=model), envs().MountainCar()
+
+
+def many_predictions():
+    rng = np.random.default_rng(0)
+    x, reward = rng.normal(size=(1001, 100)) / 10, rng.normal(size=(1000, 20))
+    rows = tdl.Transition(obs=x[:-1], reward=reward, discount=0.9, next_obs=x[1:], last=False)
+    return tdl.TDLambda(value=linear()), envs().Recorded(rows)
+
+
+def linear():
+    return tdl.Linear(tdl.features.Identity())
 
 
 def breakout():
@@ -338,6 +249,11 @@ CASES |= {
         "cross-entropy, network model": against_xla(
             Task(cross_entropy, {"horizon": [10, 20]}, steps(20), "reward")
         ),
+        "Dyna, wide network model": against_xla(Task(wide_model, {}, steps(50), "reward"), 2),
+        "20 predictions, recorded": family(many_predictions, LAMS, steps(1000), "squared_error"),
+        "linear Q(λ), MinAtar": controlling(
+            lambda: (tdl.QLambda(value=linear()), envs().MinAtar("Asterix")), n=300, alphas=SMALL
+        ),
         "Emphatic TD": off_policy(lambda **rest: tdl.EmphaticTD(**rest)),
         "GTD(λ)": off_policy(lambda **rest: tdl.GTDLambda(**rest)),
         "Stream Q(λ)": controlling(
@@ -348,90 +264,4 @@ CASES |= {
         ),
     }.items()
 }
-
-
-# The other interfaces
-
-
-def recording(length, size):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(length + 1, size)) / np.sqrt(size)
-    parts = x[:-1], rng.normal(size=length), np.where(rng.random(length) < 0.01, 0, 0.99), x[1:]
-    return [jnp.asarray(part, float) for part in parts]
-
-
-def timed(function, *args):
-    def go(seeds):
-        result = jax.block_until_ready(function(*args))
-        return lambda: np.asarray(result)[None]
-
-    return go
-
-
-def replay(length, size):
-    def ours():
-        x, reward, discount, x_next = recording(length, size)
-        agent = tdl.TDLambda(alpha=0.01, lam=0.9, value=tdl.Linear(tdl.features.Identity()))
-        state = agent.init(jax.random.key(0), tdl.Spec(obs_shape=(size,)))
-        rows = tdl.Transition(
-            obs=x, reward=reward, discount=discount, next_obs=x_next, last=discount == 0
-        )
-        return timed(lambda: tdl.replay(agent, state, rows)[1].td_error)
-
-    return Case(
-        ours, lambda: timed(jax.jit(usual.replay), *recording(length, size), 0.9, 0.01), "usual"
-    )
-
-
-def returns(length, batch, n=None):
-    def data():
-        reward, value, ends = np.random.default_rng(0).normal(size=(3, length, batch))
-        return [jnp.asarray(x, float) for x in (reward, np.where(ends > 2, 0, 0.99), value)]
-
-    def ours():
-        function = tdl.returns.n_step_returns if n else tdl.returns.lambda_returns
-        return timed(jax.jit(lambda *xs: function(*xs, n or 0.9)), *data())
-
-    def baseline():
-        import rlax
-
-        function = rlax.n_step_bootstrapped_returns if n else rlax.lambda_returns
-        return timed(jax.jit(jax.vmap(lambda *xs: function(*xs, n or 0.9), 1, 1)), *data())
-
-    return Case(ours, baseline, "rlax")
-
-
-def command(engine):
-    """The whole command, in a new process each time."""
-
-    def go(seeds):
-        with tempfile.TemporaryDirectory() as out:
-            arguments = [
-                "reproduce",
-                "lambda-vs-n",
-                "--seeds",
-                "100",
-                "--engine",
-                engine,
-                "--out",
-                out,
-            ]
-            subprocess.run(
-                [sys.executable, "-m", "tdl", *arguments], check=True, capture_output=True
-            )
-            with Path(out, "summary.csv").open(encoding="utf-8-sig") as file:
-                errors = [float(row["error"]) for row in csv.DictReader(file) if row["error"]]
-        return lambda: np.array([errors])
-
-    return go
-
-
-CASES |= {
-    "replay/1,000 × 100 features": replay(1000, 100),
-    "replay/20,000 × 1,000 features": replay(20_000, 1000),
-    "returns/λ, 128 × 16": returns(128, 16),
-    "returns/λ, 10,000 × 256": returns(10_000, 256),
-    "returns/5-step, 128 × 16": returns(128, 16, 5),
-    "returns/512-step, 2,000 × 32": returns(2000, 32, 512),
-    "command/lambda-vs-n": Case(lambda: command("auto"), lambda: command("xla"), "xla"),
-}
+CASES |= interfaces.CASES

@@ -6,6 +6,7 @@ runs the cases whose names match the regular expression. Each contender has a ne
 empty kernel cache. Cold is its first call, with all imports but JAX's. Warm is its best later one.
 """
 
+import compileall
 import json
 import os
 import re
@@ -21,9 +22,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Parent and ch
 import jax
 import numpy as np
 
+import tdl
 from benchmarks.cases import CASES
 
-WARM_SECONDS = 1
+WARM_SECONDS, MOST_REPEATS = 1, 1000
+QUICK_SECONDS = 6
 LEAST_SEEDS = 16
 """For a comparison in distribution, if the case itself is quick enough to repeat."""
 
@@ -35,21 +38,24 @@ def measure(case, contender, scores_path):
     go = getattr(case, contender)()
     go(seeds)
     cold, warm = clock() - began, []
-    while sum(warm) < WARM_SECONDS and len(warm) < 30:
-        scores, began = None, clock()
-        scores = go(seeds)
-        warm.append(clock() - began)
+    for call in range(case.calls):
+        times = []
+        while sum(times) < WARM_SECONDS / case.calls and len(times) < MOST_REPEATS:
+            scores, began = None, clock()
+            scores = go([s + call for s in seeds])
+            times.append(clock() - began)
+        warm.append(min(times))
+    warm = np.mean(warm)
     peak = max(
         resource.getrusage(who).ru_maxrss
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )
     rows = [scores()]
-    if not case.same_numbers and min(warm) < 1:
-        rows += [
-            go([s + first for s in seeds])() for first in range(case.seeds, LEAST_SEEDS, case.seeds)
-        ]
+    if not case.same_numbers and warm < 1:
+        firsts = range(case.calls * case.seeds, LEAST_SEEDS + case.calls - 1, case.seeds)
+        rows += [go([s + first for s in seeds])() for first in firsts]
     np.save(scores_path, np.concatenate(rows))
-    return {"cold": cold, "warm": min(warm), "MB": peak / 1024, "engine": getattr(go, "engine", "")}
+    return {"cold": cold, "warm": warm, "MB": peak / 1024, "engine": getattr(go, "engine", "")}
 
 
 def agreement(case, ours, theirs):
@@ -83,16 +89,16 @@ def in_new_process(name, contender):
 
 
 def best(name, contender):
-    """XLA's speed can differ threefold between processes, so the headline cases get three."""
-    tries = [
-        in_new_process(name, contender)
-        for _ in range(3 if name.startswith(("main", "xla/walk")) else 1)
-    ]
+    """XLA's speed can differ threefold between processes, so quick cases get three."""
+    tries = [in_new_process(name, contender)]
+    if name.startswith("main") or tries[0][0]["cold"] < QUICK_SECONDS:
+        tries += [in_new_process(name, contender) for _ in range(2)]
     figures, scores = tries[0]
     return figures | {kind: min(x[kind] for x, _ in tries) for kind in ("warm", "cold")}, scores
 
 
 def main(pattern=""):
+    compileall.compile_dir(Path(tdl.__file__).parent, quiet=1)  # As pip does on installing it.
     print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
     print("| Case | Runs | Against | Warm, s | Ratio | Cold, s | Ratio | Peak MB | Results |")
     print("|---|--:|---|--:|--:|--:|--:|--:|---|")

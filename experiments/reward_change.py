@@ -30,6 +30,8 @@ AGENTS: dict[str, tdl.Agent[Any]] = {
 
 
 def run(study: Study, steps: Annotated[int, "Real steps after the move."] = 1000) -> None:
+    if study.engine == "fused":
+        study.note("This study learns on from states with tdl.run, which always uses XLA.")
     old, new = map(tdl.envs.MovingGoalMaze().phase, (0, 1))
     keys = jax.vmap(lambda s: jax.random.split(jax.random.key(s), 3))(jnp.arange(study.seeds)).T
     goal = new.chart.ravel() == "G"

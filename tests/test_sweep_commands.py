@@ -136,6 +136,11 @@ def test_other_mistakes_get_one_line(command):
     assert "cannot write to sweep.toml" in command("sweep sweep.toml --out sweep.toml").stderr
 
 
+def test_a_preset_is_a_type(command):
+    Path("preset.toml").write_text(FILE.replace('"TDLambda"', '"stream_q"\nversion = 2024'))
+    assert description.read(Path("preset.toml"))["agent"] == tdl.stream_q(2024)
+
+
 def test_nested_parts_and_imports(command):
     Path("nested.toml").write_text(
         """
