@@ -29,6 +29,19 @@ tdl.exact.q_star(walk), tdl.exact.stationary_distribution(walk)
 assert "scipy.sparse" not in sys.modules
 """
 
+IMPORT_WHILE_SWEEPING = """
+import sys, threading, tdl
+threads = set()
+sys.addaudithook(
+    lambda event, args: event == "import" and args[0] in ("xarray", "pandas")
+    and threads.add(threading.current_thread())
+)
+tdl.sweep
+assert not threads
+tdl.sweep(tdl.TDLambda(), tdl.envs.RandomWalk(), seeds=1, episodes=1)
+assert threads == {threading.main_thread()}
+"""
+
 
 def python(code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -41,3 +54,7 @@ def test_importing_starts_no_backend_and_changes_no_setting():
 
 def test_small_tasks_are_solved_without_importing_scipy():
     python(SOLVE_A_SMALL_TASK)
+
+
+def test_a_sweep_imports_xarray_only_in_its_own_thread():
+    python(IMPORT_WHILE_SWEEPING)

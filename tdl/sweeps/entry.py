@@ -1,9 +1,6 @@
 """Many runs, as one labelled dataset."""
 
-import importlib
 import os
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -74,6 +71,8 @@ def sweep(
         (agents,) = dims[0].columns.values()
     for each in agents:
         check_pair(each, env)
+        if checks.is_traced((each, env)):
+            raise TypeError("sweep runs on the host: under jit, vmap or grad, use tdl.run")
     if shard is not None and out is None:
         raise ValueError("shard= needs out=, the directory that the shards share")
     if not callable(progress):
@@ -104,8 +103,6 @@ def sweep(
         )
         for work in works
     ]
-    if "xarray" not in sys.modules:  # It takes as long as compiling, which leaves Python idle.
-        threading.Thread(target=importlib.import_module, args=["xarray"]).start()
     results = Results(frame)
     Runner(request, means, None).run(parts, results, progress)
     return results.dataset()

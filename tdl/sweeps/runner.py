@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeAlias
@@ -90,7 +92,8 @@ class Runner:
     def _chunks(self, part: Part, wanted: Iterator[Block]) -> Chunked:
         work, shape = part.work, part.plan.block
         engines = plan.engines_for(part, self.means, keep_state=self.request.keep_state)
-        if part.chunks is None and tuple(shape) == work.shape:  # One block needs no threads.
+        # One block needs no threads, unless this one can import xarray while another compiles.
+        if part.chunks is None and tuple(shape) == work.shape and "xarray" in sys.modules:
             for block in wanted:
                 report = functools.partial(self._report, block, self._tick)
                 yield (
@@ -117,7 +120,11 @@ class Runner:
                 return lambda: (block, chunk | {"note:found": np.array("")})
             return functools.partial(compute, block, work.job(block.cut, shape))
 
-        yield from threads.in_order(map(call, wanted), free.qsize(), stop, self._tick)
+        def while_waiting() -> None:
+            importlib.import_module("xarray")
+            self._tick()
+
+        yield from threads.in_order(map(call, wanted), free.qsize(), stop, while_waiting)
 
     def _slots(self, part: Part, engines: Sequence[Engine]) -> "queue.SimpleQueue[Engine]":
         """An engine for each block that may run at once, from each device in turn."""
