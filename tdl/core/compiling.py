@@ -5,8 +5,6 @@ from typing import Any
 
 import jax
 
-from tdl.core import checks
-
 IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 """Without this, a step that reads some entries of an array and writes others copies all of it."""
 
@@ -17,8 +15,7 @@ def jit_loop(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     tuned = jax.jit(function, compiler_options=IN_PLACE, **options)
 
     def call(*args: Any) -> Any:
-        # Under an outer jit, even a constant becomes a tracer.
-        if jax.default_backend() == "cpu" and not checks.is_traced((args, jax.device_put(0))):
+        if jax.default_backend() == "cpu" and _is_outermost():
             try:
                 return tuned(*args)
             except jax.errors.JaxRuntimeError as error:
@@ -27,3 +24,12 @@ def jit_loop(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
         return plain(*args)
 
     return call
+
+
+def _is_outermost() -> bool:
+    """Whether no transformation is under way. Arguments cannot tell: a closure may hold tracers."""
+    from jax.extend.core import get_opaque_trace_state
+
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now == get_opaque_trace_state()
