@@ -3,7 +3,7 @@
 import concurrent.futures
 import ctypes
 import functools
-import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -26,6 +26,8 @@ CACHE_BYTES = 2**15
 LANE_WIDTHS = (4, 8, 16, 32, 64, 128)
 SHARED_COST = 24
 """The work that lanes share, such as random numbers, as so many lanes' worth."""
+SHARED_BYTES = 2**23
+
 SMALL_STATE, LARGE_STATE = 3 * 2**10, 24 * 2**10
 
 
@@ -61,12 +63,15 @@ class Host:
         return np.asarray(x, order="C")
 
     def empty(self, likes: Sequence[Any]) -> list[np.ndarray]:
-        """In one allocation: for short runs, the page faults of several are a third of the time."""
+        """Several middling arrays share an allocation: apart, their page faults cost as much as a
+        short kernel. Large and small ones do not, since whoever keeps one keeps all that share."""
         sizes = [x.size * x.dtype.itemsize for x in likes]
-        starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+        least = sum(sizes) / 8 if sum(sizes) <= SHARED_BYTES else math.inf
+        starts = np.cumsum([0, *((n + -n % ALIGNMENT) * (n > least) for n in sizes)]).tolist()
         memory = np.empty(starts.pop(), np.uint8)
         return [
-            np.ndarray(x.shape, x.dtype, memory, at) for x, at in zip(likes, starts, strict=True)
+            np.ndarray(x.shape, x.dtype, memory, start) if n > least else np.empty(x.shape, x.dtype)
+            for x, n, start in zip(likes, sizes, starts, strict=True)
         ]
 
     def addresses(self, arrays: Sequence[np.ndarray]) -> list[int]:

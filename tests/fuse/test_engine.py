@@ -130,6 +130,14 @@ def test_auto_leaves_large_matrix_products_to_xla(rows, engine):
     assert ("matrix products" in result.attrs.get("engine_reason", "")) == (engine == "xla")
 
 
+@on_cpu
+@pytest.mark.parametrize("episodes", [10, 2000])
+def test_a_small_result_does_not_keep_the_others_in_memory(episodes):
+    env = tdl.envs.RandomWalk(states=3)
+    kept = tdl.sweep(tdl.TDLambda(), env, seeds=500, episodes=episodes).diverged.values
+    assert (kept if kept.base is None else kept.base).nbytes == 500
+
+
 def test_an_unsupported_operation_is_named():
     with pytest.raises(fuse.Unsupported, match="reduce_window"):
         walk(Pooled(), engine="fused")
