@@ -1,5 +1,6 @@
 """Results that are remembered by their arguments' values."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -28,3 +29,15 @@ def test_the_least_recently_used_result_goes_first(limit, value, monkeypatch):
     fill = memo.remembered(lambda x: calls.append(x) or np.full(10, float(x)))
     assert [fill(x)[0] for x in (1, 2, 1, 3, 1, 2)] == [1, 2, 1, 3, 1, 2]
     assert calls == [1, 2, 3, 2]
+
+
+def test_what_follows_from_shapes_lasts_as_long_as_a_trace_would():
+    calls = []
+    size = memo.remembered_by_shapes(lambda x: calls.append(x) or x.size)
+    assert [size(np.zeros(n)) for n in (2, 3, 2)] == [2, 3, 2]
+    assert len(calls) == 2
+    with jax.enable_x64():
+        size(np.zeros(2))
+    jax.clear_caches()
+    size(np.zeros(2))
+    assert len(calls) == 4

@@ -49,11 +49,16 @@ def remembered_by_shapes(function: Callable[..., Result]) -> Callable[..., Resul
     @functools.wraps(function)
     def cached(*args: Any) -> Result:
         leaves, structure = jax.tree.flatten(args)
-        if not (kept := slot(structure, jax.enable_x64.value, *map(_type, leaves))):
+        if not (kept := slot(structure, _nothing.trace().jaxpr, *map(_type, leaves))):
             kept.append(function(*args))
         return kept[0]
 
     return cached
+
+
+@jax.jit
+def _nothing() -> None:
+    """Its trace is a new object once JAX's settings change, or its caches are cleared."""
 
 
 def _type(x: Any) -> Any:
