@@ -9,6 +9,7 @@ from jax import lax
 
 from tdl import fuse
 from tdl.core import Array, Struct, Tree, checks
+from tdl.core.derivatives import forward_only
 
 
 class Buffer(Struct):
@@ -104,7 +105,7 @@ def repeat(first: Any, stop: Any, body: Callable[[Array, Tree], Tree], x: Tree) 
     loop = repeat_while(
         lambda c: c[0] < stop, lambda c: (c[0] + 1, body(*c)), (jnp.int32(first), x)
     )
-    return loop[1]
+    return forward_only(loop[1], x)
 
 
 def scan_back(

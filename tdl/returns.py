@@ -165,11 +165,15 @@ def aligned(**arguments: Any) -> list[Array]:
 
 def _along_time(**arguments: Any) -> list[Array]:
     """`aligned`, with the axes after time left to broadcast, which spares a scan their copies."""
+    for name in (name for name, x in arguments.items() if x is None):
+        raise TypeError(f"{name} must be a number or a sequence, not None")
     for name in ("discount", "lam"):
         if name in arguments and not checks.is_traced(arguments[name]):
             checks.fraction(name, np.asarray(arguments[name], float))
     arrays = [jnp.asarray(x) for x in arguments.values()]
     shapes = {name: x.shape for name, x in zip(arguments, arrays, strict=True) if x.ndim}
+    if not shapes:
+        raise ValueError("all the arguments are single numbers: give at least one as a sequence")
     if len({shape[0] for shape in shapes.values()}) != 1:
         raise ValueError(f"sequences must share one first axis, of time, but have shapes {shapes}")
     try:

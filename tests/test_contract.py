@@ -56,6 +56,6 @@ def test_contract_with_continuous_actions(compilations):
 def test_each_family_is_covered():
     families = {"td_lambda", "n_step", "episodic", "lambda_return", "control"}
     families |= {"actors", "reinforce"}
-    public = [getattr(agents, name) for name in agents.__all__]
+    public = [x for name in agents.__all__ if callable(x := getattr(agents, name))]
     wanted = {kind for kind in public if kind.__module__.rpartition(".")[2] in families}
     assert {type(agent) for agent, _ in CASES} == wanted

@@ -235,3 +235,55 @@ def test_replay_ignores_a_nan_that_follows_a_terminal_step():
     steps = tdl.Transition(obs=obs, reward=[0, 1], discount=[1, 0], next_obs=after, last=[0, 1])
     state, _ = tdl.replay(agent, agent.init(key(), tdl.Spec(obs_shape=(2,))), steps)
     close(state.weights.w, np.array([0.45, 0.5]))
+
+
+class Averaging(tdl.Agent):
+    """It moves to each episode's mean reward, and its state declares nothing."""
+
+    def init(self, key, spec):
+        zero = jnp.zeros(())
+        return {"v": zero, "total": zero, "n": zero, "ends": zero, "odd": False, "key": key}
+
+    def predict(self, state, obs):
+        return state["v"]
+
+    def observe(self, state, step, key):
+        seen = {"total": state["total"] + step.reward, "n": state["n"] + 1}
+        return state | seen | {"odd": ~state["odd"]}, {}
+
+    def end_episode(self, state):
+        v = (state["v"] + state["total"] / state["n"]) / 2
+        return state | {"v": v, "total": 0.0, "n": 0.0, "ends": state["ends"] + 1}
+
+
+@pytest.mark.parametrize(("steps", "first_mean"), [(3, 7 / 3), (2, 3 / 2), (1, 1)])
+def test_learning_on_ends_each_episode_once(steps, first_mean):
+    state, _ = tdl.run(Averaging(), corridor(), key(), steps=steps)
+    state, _ = tdl.run(Averaging(), corridor(), key(), episodes=1, state=state)
+    assert (state["ends"], state["odd"]) == (2, (steps + 3) % 2)
+    close(state["v"], first_mean / 4 + 7 / 6)
+
+
+def test_reverse_mode_reaches_a_parameter_in_a_closure():
+    def error(logits):
+        agent = tdl.TDLambda(lam=lambda s: jax.nn.sigmoid(logits[s]))
+        return tdl.run(agent, WALK, key(), steps=30, every=30)[1].rms_error[0]
+
+    slope = jax.grad(error)(jnp.zeros(5))
+    assert slope.any()
+    close(slope, jax.jacfwd(error)(jnp.zeros(5)), 1e-6)
+
+
+def test_lam_may_be_anything_where_no_episode_goes_on():
+    agent = tdl.TDLambda(lam=lambda s: 1 / (3 - s))
+    assert not tdl.run(agent, corridor(), key(), episodes=1)[1].diverged
+
+
+def test_learning_on_ends_the_episode_if_the_state_cannot_show_one():
+    class Marking(Averaging):
+        def end_episode(self, state):
+            return state | {"v": state["n"]}
+
+    state, _ = tdl.run(Marking(), corridor(), key(), steps=2)
+    state, _ = tdl.run(Marking(), corridor(), key(), steps=1, state=state)
+    assert state["v"] == 2

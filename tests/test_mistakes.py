@@ -77,6 +77,23 @@ def fresh(agent=TD):
     return agent.init(KEY, WALK.spec)
 
 
+def first_error(agent):
+    return tdl.run(agent, WALK, KEY, steps=2)[1].rms_error[0]
+
+
+def replayed(agent):
+    return tdl.replay(agent, fresh(agent), STEPS)[0].weights.w.sum()
+
+
+def planning(**members):
+    sound = {
+        "blank": lambda *_: ((), ()),
+        "learn": lambda *_: ((), (), {}),
+        "draw": lambda self, state, obs, action, key: tdl.Outcome(obs, 0.0),
+    }
+    return run(tdl.planning.DynaQ(model=type("Model", (tdl.planning.Model,), sound | members)()))
+
+
 def unannotated():
     return agent(rate=0.1)
 
@@ -142,9 +159,23 @@ MISTAKES = {
         lambda: jax.grad(lambda a: run(TD.replace(alpha=a))[1].rms_error[-1])(0.1),
         "cannot pass through episodes.*jax.jacfwd",
     ),
+    "jax.grad through planning": (
+        lambda: jax.grad(lambda a: first_error(tdl.planning.DynaQ(alpha=a)))(0.1),
+        "planning.*jax.jacfwd",
+    ),
+    "jax.grad through a forward view": (
+        lambda: jax.grad(lambda a: replayed(tdl.NStepTD(alpha=a)))(0.1),
+        "episode's end.*jax.jacfwd",
+    ),
+    "jax.grad through a sweep": (
+        lambda: jax.grad(lambda a: tdl.sweep(TD.replace(alpha=a), WALK, seeds=1, episodes=1))(0.1),
+        "use tdl.run",
+    ),
+    "None for last": (lambda: tdl.returns.lambda_returns([1], 1, 0, 1, None), "last must be"),
+    "a number in quotes": (lambda: tdl.stream_q("2024"), r"did you mean 2024\?"),
     "a λ above 1 in some state": (
         lambda: run(tdl.TDLambda(lam=lambda obs: obs / 2)),
-        "lam must be between 0 and 1, not 1.5",
+        "lam must be between 0 and 1, not 1.5 as in state 3",
     ),
     # A loop of one's own
     "a task for a spec": (lambda: TD.init(KEY, WALK), r"env.spec"),
@@ -219,6 +250,11 @@ MISTAKES = {
     "a text field": (with_text_field, "static=True"),
     "an __init__": (with_init, "no __init__"),
     "a float for an action": (lambda: run(agent(act=lambda *_: jnp.zeros(()))), "one integer"),
+    # A model of one's own
+    "one array from blank": (lambda: planning(blank=lambda *_: jnp.zeros(5)), "dynamics, reward`"),
+    "no info from learn": (lambda: planning(learn=lambda *_: (0, 0)), "dynamics, reward, info`"),
+    "a tuple from draw": (lambda: planning(draw=lambda m, s, obs, *_: (obs, 0)), "tdl.Outcome"),
+    "if in draw": (lambda: planning(draw=lambda m, s, obs, *_: obs or 0), "Model.draw.*jnp.where"),
     # An environment of one's own
     "spec as a method": (lambda: run(env=env(spec=lambda self: Line.spec)), "@property"),
     "a traced field in the spec": (

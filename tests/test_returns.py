@@ -127,7 +127,7 @@ def test_an_empty_sequence_has_no_returns():
         (lambda x: returns.n_step_returns(x, 1, x, 0), "n must be a whole number"),
         (lambda x: returns.n_step_returns(x, 1, x, x), "n must be one number"),
         (lambda x: returns.td_errors(x, 1, x, x[1:]), "share one first axis"),
-        (lambda x: returns.td_errors(1, 1, 1, 1), "share one first axis"),
+        (lambda x: returns.td_errors(1, 1, 1, 1), "at least one as a sequence"),
         (lambda x: returns.td_errors(np.eye(3), 1, np.eye(3, 2), x), "axes after time"),
     ],
 )

@@ -10,7 +10,6 @@ from tdl.agents.base import (
     VALUES,
     alpha_field,
     check_lam,
-    check_lam_values,
     fade,
     flag_field,
     lam_field,
@@ -99,7 +98,6 @@ class Actor(Agent[State], Generic[State]):
         """The fields of an `ActorState` before any learning. `critic` is v's optimiser."""
         policy, keys = self._policy(spec), jax.random.split(key)
         policy.check(spec)
-        check_lam_values(self, spec)
         h, outputs = self.actor or self.value, policy.outputs(spec)
         return {
             "spec": spec,

@@ -6,7 +6,6 @@ Each rule is written over "the estimate at a point". Here a point is a state; fo
 
 from typing import Any, ClassVar, Generic, TypeVar
 
-import jax
 import jax.numpy as jnp
 
 from tdl.core import (
@@ -46,15 +45,6 @@ def check_lam(name: str, value: Any) -> Any:
     if isinstance(value, Schedule):
         raise TypeError(f"{name} is a number or a function of the observation, and not a schedule")
     return checks.or_function(checks.fraction)(name, value)
-
-
-def check_lam_values(agent: Struct, spec: Spec) -> None:
-    """Check each λ that is a function at every state, if they can be listed."""
-    check = checks.numbers("between 0 and 1", lambda x: abs(x - 0.5) < 0.5 + 1e-6)  # Rounding.
-    for name, lam in agent.settings().items():
-        if name.endswith("lam") and callable(lam) and spec.states is not None:
-            with jax.ensure_compile_time_eval():
-                check(name, jnp.asarray(jax.vmap(lam)(jnp.arange(spec.states)), float))
 
 
 def flag_field(default: bool) -> Any:
@@ -139,7 +129,6 @@ class ValueAgent(Agent[State], Generic[State]):
                 f"{type(self).__name__} needs discrete actions: for continuous ones, use an actor"
             )
         self.policy.check(spec)
-        check_lam_values(self, spec)
         outputs = (spec.actions,) if self.action_values else ()
         weights = Weights.init(key, spec, self.value, self.optimizer, outputs, trace=trace)
         return {"spec": spec, "weights": weights, "steps": jnp.int32(0)}

@@ -20,9 +20,10 @@ ELSEWHERE = {
 
 def suggest(name: Any, choices: Iterable[Any]) -> str:
     """The end of a message about an unknown name: the nearest choice, then all of them."""
-    names = [str(choice) for choice in choices]
+    names = {str(choice): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    is_number = nearest and isinstance(names[nearest[0]], int)
+    hint = f"did you mean {nearest[0] if is_number else repr(nearest[0])}? " if nearest else ""
     return f"{hint}The choices are {', '.join(names)}"
 
 

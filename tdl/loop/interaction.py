@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from tdl.agents.horde import Horde
-from tdl.agents.wrappers import declares_trajectory
 from tdl.buffers import repeat_while, row, with_row
 from tdl.core import (
     Agent,
@@ -23,16 +22,16 @@ from tdl.core import (
     Tree,
     all_finite,
     field,
-    graft,
     guards,
     when,
 )
 from tdl.core.random import Streams, below, key_at, uniform
 from tdl.core.sums import Sum
 from tdl.loop import measures, scoring
-from tdl.loop.carry import Budget, Carry, Tally, World, firm, like, outline
+from tdl.loop.carry import Budget, Carry, Tally, World, firm, like
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures
+from tdl.loop.resuming import between_episodes
 from tdl.loop.truth import Truth, root_mean_square
 
 
@@ -65,19 +64,15 @@ class Loop(Struct):
         fresh = guards.init(self._agent, key_at(streams.init), self.env.spec)
         if learner is None:
             learner = fresh
-        elif outline(learner) != outline(fresh):
-            raise ValueError(
-                f"state= does not fit this {type(self.agent).__name__} and environment: "
-                "it must come from the same kind of agent, on a task with the same spec"
-            )
-        else:  # It may have stopped inside an episode, which ends here as if at a time limit.
-            learner = graft(self._agent.end_episode(learner), fresh, "trajectory")
+        else:
+            key = key_at(streams.update)
+            learner = between_episodes(self._agent, self.env.spec, learner, fresh, key)
         world = self._begin(streams, learner, jnp.int32(0), self.env.reset)
         keys = measures.info_keys(self.measures, self.horizon)
         scored = isinstance(self.env, Playback) and set(keys) & set(self.env.measures)
         zero, sums = jnp.int32(0), {}
         if keys := [key for key in keys if key not in self.env.measures]:
-            _, _, info = jax.eval_shape(self._interact, streams, learner, world, None)
+            _, _, info = jax.eval_shape(self._interact, streams, learner, world)
             measures.check_info(keys, info, self.horizon)
             sums = {key: Sum.zero(info[key].shape) for key in keys}
         score = scoring.Score.zero(self._reward_shape) if scored else None
@@ -161,9 +156,7 @@ class Loop(Struct):
         return repeat_while(lambda c: ~c.world.over & allowed(c), self._step, carry)
 
     def _step(self, carry: Carry) -> Carry:
-        learner, (world, reward), info = self._interact(
-            carry.streams, carry.learner, carry.world, self._cut(carry)
-        )
+        learner, (world, reward), info = self._interact(carry.streams, carry.learner, carry.world)
         tally = self._score(carry)._replace(
             steps=carry.tally.steps + 1,
             info={key: total.add(info[key]) for key, total in carry.tally.info.items()},
@@ -171,15 +164,6 @@ class Loop(Struct):
         if self.horizon.steps:  # An episode's rewards are summed in the world.
             tally = tally._replace(rewards=tally.rewards.add(reward))
         return like(carry, carry._replace(learner=learner, world=world, tally=tally))
-
-    def _cut(self, carry: Carry) -> Any:
-        """Whether the coming step is the run's last, for an agent that must be told so.
-
-        Nothing else can clear a trace that its state does not declare, before it learns on.
-        """
-        if self.horizon.episodes or declares_trajectory(carry.learner):
-            return None
-        return carry.row * self.horizon.every + carry.tally.steps + 1 == self.horizon.steps
 
     def _score(self, carry: Carry) -> Tally:
         """The tally with the prediction for the coming step, made before the agent sees it."""
@@ -190,7 +174,7 @@ class Loop(Struct):
         return carry.tally._replace(score=carry.tally.score.add(estimate, realised))
 
     def _interact(
-        self, streams: Streams, learner: Tree, world: World, cut: Any
+        self, streams: Streams, learner: Tree, world: World
     ) -> tuple[Tree, tuple[World, Array], Info]:
         if isinstance(self.env, Playback):
             step, _ = self.env.read(world.state)
@@ -203,8 +187,6 @@ class Loop(Struct):
             )
         else:
             step, after = self._act(streams, learner, world)
-        if cut is not None:
-            step = step.replace(last=step.last | cut)
         key = key_at(streams.update, world.episode, world.t)
         learner, info = guards.learn(self._agent, "observe", learner, step, key)
         return learner, (after, step.reward), info

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Agent, Env, checks
@@ -17,6 +19,25 @@ def check_pair(agent: Any, env: Any) -> None:
     if np.ndim(env.gamma):
         raise ValueError("gamma must be one number: for several, sweep the axis 'env.gamma'")
     trial.try_once(env)
+
+
+def check_lam(agent: Agent[Any], env: Env[Any]) -> None:
+    """Check each λ that is a function, wherever a model says that an episode goes on."""
+    functions = {k: x for k, x in agent.settings().items() if k.endswith("lam") and callable(x)}
+    if not functions or not env.has_model or env.is_random or checks.is_traced(env):
+        return
+    with jax.ensure_compile_time_eval():
+        model = env.model()
+        assert model is not None
+        states = np.flatnonzero(~model.terminal)
+        for name, lam in functions.items():
+            values = jax.vmap(lam)(jnp.asarray(states))
+            if checks.is_traced(values) or np.shape(values) != states.shape:
+                continue
+            for i in np.flatnonzero(~(abs(np.asarray(values) - 0.5) < 0.5 + 1e-6))[:1]:  # Rounding.
+                raise ValueError(
+                    f"{name} must be between 0 and 1, not {values[i]:g} as in state {states[i]}"
+                )
 
 
 def check_kind(env: Any) -> None:

@@ -8,14 +8,15 @@ import jax
 from tdl import exact
 from tdl.agents.horde import Horde, HordeState
 from tdl.buffers import buffers_in, row
-from tdl.core import Agent, Array, Env, Record, Transition, arguments, checks, guards, logs
+from tdl.core import Agent, Array, Env, Record, Transition, arguments, guards, logs
 from tdl.core.compiling import jit_loop
+from tdl.core.derivatives import forward_only
 from tdl.core.random import Streams, key_at
 from tdl.loop import truth
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
 from tdl.loop.measures import Measure, choose, errors_in
-from tdl.loop.pairing import check_pair
+from tdl.loop.pairing import check_lam, check_pair
 
 State = TypeVar("State")
 
@@ -56,6 +57,7 @@ def run(
         )
     env = problem(env, key)
     horizon.check(agent, env)
+    check_lam(agent, env)
     named = choose(measures, horizon, env.has_model and agent.target is not None, env.measures)
     known = None
     if (errors := errors_in(named)) and agent.target is not None:
@@ -68,9 +70,7 @@ def run(
             named = choose(None, horizon, scored=False)
     loop = Loop(agent=agent, env=env, truth=known, horizon=horizon, measures=named)
     results = _run(loop, key, state)
-    if (horizon.episodes or agent.has_episode_work) and checks.is_traced(results):
-        from tdl.loop.derivatives import forward_only  # It loads much of JAX that is not needed.
-
+    if horizon.episodes or agent.has_episode_work:
         results = forward_only(results)
     return _checked(*results)
 

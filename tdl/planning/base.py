@@ -10,6 +10,7 @@ from jax import lax
 from tdl.agents.base import ValueState
 from tdl.buffers import row
 from tdl.core import Array, Info, Record, Spec, Struct, Transition, Tree, checks, field, graft
+from tdl.core.derivatives import forward_only
 from tdl.core.random import key_at
 from tdl.planning.counts import Counts
 from tdl.planning.draws import LEARN, RECALL, SAMPLE, stream_of, uniform_pairs
@@ -73,8 +74,8 @@ class Planner(Struct):
         stream = stream_of(key, self)
         model, errors = self.model.update(state.model, step, key_at(stream, LEARN))
         state = self._noticed(state.replace(model=model), step)
-        state, updates = self._plan(state, stream, jnp.int32(self.planning_steps))
-        return self._counted(state, updates), effort(info, errors, updates)
+        planned, updates = self._plan(state, stream, jnp.int32(self.planning_steps))
+        return self._counted(forward_only(planned, state), updates), effort(info, errors, updates)
 
     def _counted(self, state: Any, updates: Array) -> Any:
         room = jnp.iinfo(jnp.int32).max - state.planning_updates  # The count stops, not wraps.

@@ -17,7 +17,7 @@ from tdl.planning.models import ModelState
 
 
 class DynaState(WrapperState):
-    real: ClassVar[tuple[str, ...]] = ("model", "steps", "planning_updates")
+    real: ClassVar[tuple[str, ...]] = ("model", "steps", "planning_updates", "owed")
 
     model: ModelState
     steps: Array  # real ones

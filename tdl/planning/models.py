@@ -6,7 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Array, Info, Outcome, Record, Spec, Struct, Transition, Tree, checks, field
+from tdl.core import (
+    Array,
+    Info,
+    Outcome,
+    Record,
+    Spec,
+    Struct,
+    Transition,
+    Tree,
+    checks,
+    field,
+    guards,
+)
 from tdl.gradients import take
 from tdl.planning.memory import Replay, Visits
 
@@ -49,7 +61,7 @@ class Model(Struct):
         """The state before any learning. Raises if the model does not fit `spec`."""
         if spec.predictions is not None:
             raise ValueError(f"{type(self).__name__} models one reward a step, and not several")
-        dynamics, reward = self.blank(key, spec)
+        dynamics, reward = self._call("blank", key, spec, gives=("dynamics", "reward"))
         self.check_task(spec)
         memory = self.blank_memory(spec)
         return ModelState(
@@ -60,13 +72,20 @@ class Model(Struct):
         """Learn from one real step. `info` has the errors of the prediction made before it."""
         step = self.plain(state.spec, step)
         state = state.replace(gamma=jnp.where(ends(step), state.gamma, step.discount))
-        dynamics, reward, info = self.learn(state, step, key)
+        parts = self._call("learn", state, step, key, gives=("dynamics", "reward", "info"))
+        dynamics, reward, info = parts
         memory = state.memory and state.memory.add(step)
         return state.replace(dynamics=dynamics, reward=reward, memory=memory), info
 
     def sample(self, state: ModelState, obs: Array, action: Array, key: Array) -> Outcome:
         """Imagine one step. Its `discount` is filled in, and is 0 if it is terminal."""
-        return self._with_task(state, obs, action, self.draw(state, obs, action, key))
+        with guards.explained(self, "draw"):
+            drawn = self.draw(state, obs, action, key)
+        if not isinstance(drawn, Outcome):
+            raise TypeError(
+                f"{type(self).__name__}.draw must return tdl.Outcome(obs=..., reward=...)"
+            )
+        return self._with_task(state, obs, action, drawn)
 
     def reset(self, state: ModelState, key: Array, part: str) -> ModelState:
         """Forget the "reward", or the "dynamics" and where the model has been. Keep the other."""
@@ -119,6 +138,16 @@ class Model(Struct):
                 raise ValueError(
                     f"{name} must be a function{tables}, not of shape {np.shape(given)}"
                 )
+
+    def _call(self, method: str, *args: Any, gives: tuple[str, ...]) -> Any:
+        """A subclass's method, which must return these parts."""
+        with guards.explained(self, method):
+            parts = getattr(self, method)(*args)
+        if not isinstance(parts, tuple | list) or len(parts) != len(gives):
+            raise TypeError(
+                f"{type(self).__name__}.{method} must end with `return {', '.join(gives)}`"
+            )
+        return parts
 
     def _with_task(self, state: ModelState, obs: Array, action: Array, drawn: Outcome) -> Outcome:
         """A drawn step with every field filled in, under the user's `reward` and `terminal`."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from tdl.core import Tree
 from tdl.loop import Horizon, Loop, measures, truth
+from tdl.loop.pairing import check_lam
 from tdl.sweeps import problems
 from tdl.sweeps.blocks import Numbers, as_array, even_shape
 from tdl.sweeps.grid import Variant, canonical, cell, extent, section
@@ -32,6 +33,7 @@ class Work:
         reduction: Reduction,
     ) -> None:
         agent, env = variant.example
+        check_lam(agent, env)
         self.variant, self.horizon = variant, horizon
         self.shape = (*map(len, variant.rows), len(seeds))
         self.rank = len(self.shape)
