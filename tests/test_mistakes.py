@@ -300,7 +300,8 @@ def test_the_agent_and_task_behind_the_mistakes_are_sound(compilations):
 
 
 @pytest.mark.parametrize("engine", ["xla", "fused"])
-def test_sweeps_explain_too(engine):
+def test_sweeps_explain_too_and_before_any_agent_runs(engine):
     broken = agent(update=lambda a, s, t, k: (s if t.last else State(-s.w), {}))
+    options = {"seeds": 2, "episodes": 2, "progress": lambda *_: pytest.fail("it has begun")}
     with pytest.raises(TypeError, match="branches in Python"):
-        tdl.sweep(broken, WALK, {"alpha": [0.1, 0.2]}, seeds=2, episodes=2, engine=engine)
+        tdl.sweep([TD, broken], WALK, {"alpha": [0.1, 0.2]}, engine=engine, **options)

@@ -297,7 +297,7 @@ def _survey(job: Job) -> tuple[str, int]:
 
 @functools.partial(jax.jit, static_argnames="rank")
 def _xla_start(job: Job, rank: int) -> Carry:
-    return xla.grid_map(jobs.begin, rank, jobs.carry_shapes(job, rank), job)
+    return xla.grid_map(jobs.begin, rank, xla.grid_shapes(jobs.any_progress, rank, job), job)
 
 
 @functools.partial(jit_loop, static_argnames="rank", donate_argnames="carry")

@@ -10,7 +10,6 @@ from tdl.core import Record
 from tdl.core.memo import remembered_by_shapes
 from tdl.core.random import seed_key
 from tdl.loop import Budget, Carry, Loop
-from tdl.sweeps import xla
 from tdl.sweeps.states import STATE, plain, size_in_bytes, typed
 
 
@@ -61,11 +60,7 @@ def footprint(job: Job) -> Footprint:
     return Footprint(total - buffers - measures, buffers, measures)
 
 
-def carry_shapes(job: Job, rank: int) -> Carry:
-    """The shapes of a job's carry, which varies over whatever it will come to depend on."""
-
-    def any_progress(job: Job) -> Carry:
-        # `advance` is a loop over the whole carry, so vmap finds its fixed point.
-        return advance(job, begin(job), Budget(*map(np.int32, (0, 1, 1))))
-
-    return xla.grid_shapes(any_progress, rank, job)
+@jax.jit
+def any_progress(job: Job) -> Carry:
+    """A carry that varies over all that it will come to depend on, since `advance` is a loop."""
+    return advance(job, begin(job), Budget(*map(np.int32, (0, 1, 1))))

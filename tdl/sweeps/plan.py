@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tdl import fuse
 from tdl.fuse.cpu import cores
-from tdl.sweeps import engines
+from tdl.sweeps import engines, jobs
 from tdl.sweeps.blocks import Numbers
 from tdl.sweeps.engines import Engine, Fused
 from tdl.sweeps.request import Means
@@ -45,6 +45,8 @@ class Part(NamedTuple):
 def make(work: Work, means: Means, *, keep_state: bool, stored: bool) -> Plan:
     device = means.devices[0]
     kind, reason = engines.select(means.engine, work.example, device, by_size=True)
+    if kind is engines.XLA:  # A misfit agent shows now, before another variant has run.
+        jobs.any_progress.eval_shape(work.example)
     engine, runs = kind(work.rank, device, keep_state=keep_state), math.prod(work.shape)
     pieces = means.shard[1] * means.hosts * (1 if engine.on_cpu else len(means.devices))
     most = min(engine.most_runs(work.footprint), max(runs // pieces, 1))

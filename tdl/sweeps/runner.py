@@ -92,8 +92,9 @@ class Runner:
     def _chunks(self, part: Part, wanted: Iterator[Block]) -> Chunked:
         work, shape = part.work, part.plan.block
         engines = plan.engines_for(part, self.means, keep_state=self.request.keep_state)
-        # One block needs no threads, unless this one can import xarray while another compiles.
-        if part.chunks is None and tuple(shape) == work.shape and "xarray" in sys.modules:
+        # One block needs no threads, unless this one can import xarray while a kernel compiles.
+        overlap = part.plan.engine == "fused" and "xarray" not in sys.modules
+        if part.chunks is None and tuple(shape) == work.shape and not overlap:
             for block in wanted:
                 report = functools.partial(self._report, block, self._tick)
                 yield (
