@@ -58,8 +58,7 @@ def parse(text: str, target: binding.TargetMachine) -> binding.ModuleRef:
 
 def optimize(module: binding.ModuleRef, target: binding.TargetMachine) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
-    # The emitter has done these.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    options.loop_vectorization = options.slp_vectorization = False  # The emitter has done it.
     passes = binding.create_pass_builder(target, options)
     passes.getModulePassManager().run(module, passes)
 
