@@ -20,17 +20,15 @@ def test_a_step_on_a_large_table_copies_none_of_it():
         loops = learn.lower(jax.random.key(0)).compile().as_text().partition("ENTRY")[0]
         return len(re.findall(r"\[12345\]\S* copy\(", loops))
 
-    assert copies(compiling.IN_PLACE) == 0 < copies({})
+    assert copies(compiling.IN_PLACE) == copies(compiling.ONE_RUN) == 0 < copies({})
 
 
-def test_only_the_outermost_call_gets_the_option(monkeypatch):
-    monkeypatch.setattr(compiling, "IN_PLACE", dict.fromkeys(compiling.IN_PLACE, "neither"))
-    double = compiling.jit_loop(lambda x: 2 * x)
+def test_only_the_outermost_call_gets_the_options():
+    double = compiling.jit_loop(lambda x: 2 * x, dict.fromkeys(compiling.IN_PLACE, "neither"))
     with pytest.raises(jax.errors.JaxRuntimeError, match="neither"):
         double(1)
     assert jax.jit(lambda: double(1))() == jax.vmap(double)(jnp.ones(1)) == 2
 
 
-def test_an_xla_without_the_option_still_runs(monkeypatch):
-    monkeypatch.setattr(compiling, "IN_PLACE", {"xla_cpu_withdrawn": True})
-    assert compiling.jit_loop(lambda x: 2 * x)(1) == 2
+def test_an_xla_without_an_option_still_runs():
+    assert compiling.jit_loop(lambda x: 2 * x, {"xla_cpu_withdrawn": True})(1) == 2

@@ -8,11 +8,16 @@ import jax
 IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 """Without this, a step that reads some entries of an array and writes others copies all of it."""
 
+ONE_RUN = IN_PLACE | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""This order reuses buffers, which keeps a step's tiny operations from being passed among cores."""
 
-def jit_loop(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, with `IN_PLACE` on a CPU. JAX allows options on the outermost call alone."""
+
+def jit_loop(
+    function: Callable[..., Any], tuning: dict[str, Any] = ONE_RUN, **options: Any
+) -> Callable[..., Any]:
+    """`jax.jit`, with XLA's options for a CPU. JAX allows those on the outermost call alone."""
     plain = jax.jit(function, **options)
-    tuned = jax.jit(function, compiler_options=IN_PLACE, **options)
+    tuned = jax.jit(function, compiler_options=tuning, **options)
 
     def call(*args: Any) -> Any:
         if jax.default_backend() == "cpu" and _is_outermost():

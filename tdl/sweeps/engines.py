@@ -14,7 +14,7 @@ import numpy as np
 
 from tdl import fuse
 from tdl.core import Record
-from tdl.core.compiling import jit_loop
+from tdl.core.compiling import IN_PLACE, jit_loop
 from tdl.core.memo import remembered_by_shapes
 from tdl.fuse.cpu import cores
 from tdl.loop import Budget, Carry
@@ -300,6 +300,6 @@ def _xla_start(job: Job, rank: int) -> Carry:
     return xla.grid_map(jobs.begin, rank, xla.grid_shapes(jobs.any_progress, rank, job), job)
 
 
-@functools.partial(jit_loop, static_argnames="rank", donate_argnames="carry")
+@functools.partial(jit_loop, tuning=IN_PLACE, static_argnames="rank", donate_argnames="carry")
 def _xla_advance(job: Job, carry: Carry, budget: Budget, rank: int) -> Carry:
     return xla.grid_map(jobs.advance, rank, carry, job, carry, budget)
