@@ -13,7 +13,7 @@ import xarray as xr
 
 import tdl
 from tdl import analysis, sweeps
-from tdl.sweeps import engines, jobs, memory, progress
+from tdl.sweeps import engines, jobs, memory, progress, xla
 from tests.sweep_tools import AXES, WALK, both_engines, own_agent, sweep
 
 STEPS = {"episodes": None, "steps": 42, "every": 4}
@@ -168,7 +168,7 @@ def test_a_runs_memory_is_flat_in_its_steps(monkeypatch):
     sizes = []
 
     def note(self, job, *args):
-        sizes.append(jobs.size_in_bytes(jobs.carry_shapes(job, self.rank)))
+        sizes.append(jobs.size_in_bytes(xla.grid_shapes(jobs.any_progress, self.rank, job)))
         raise InterruptedError
 
     monkeypatch.setattr(engines.XLA, "run", note)

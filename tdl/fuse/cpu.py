@@ -5,7 +5,6 @@ import ctypes
 import functools
 import math
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,14 +96,13 @@ class Kernel:
             aligned = arena.ctypes.data + -arena.ctypes.data % ALIGNMENT
             self._function(table.ctypes.data, control.ctypes.data, aligned)
 
-        workers: list[concurrent.futures.Future[None]] = []
-        try:
-            workers.extend(_pool(os.getpid()).submit(work) for _ in range(threads))
-            while concurrent.futures.wait(workers, timeout=0.1).not_done:
-                report(max(int(control[0]) - threads, 0) / items)
-        finally:
-            control[STOP] = 1
-            concurrent.futures.wait(workers)
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            try:
+                workers = [pool.submit(work) for _ in range(threads)]
+                while concurrent.futures.wait(workers, timeout=0.1).not_done:
+                    report(max(int(control[0]) - threads, 0) / items)
+            finally:
+                control[STOP] = 1
         for worker in workers:
             worker.result()
 
@@ -154,12 +152,6 @@ def _lanes_pay_apart(program: Program, vectors_per_core: float, among: Flags) ->
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
-    """Starting threads would take longer than a short kernel. A forked process has its own."""
-    return concurrent.futures.ThreadPoolExecutor(sys.maxsize, "tdl-kernel")
 
 
 def _flush_denormals(b: Builder, triple: str) -> Callable[[], object]:
