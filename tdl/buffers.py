@@ -77,6 +77,13 @@ def buffers_in(tree: Tree) -> list[Buffer]:
     return [x for x in jax.tree.leaves(tree, _is_buffer) if _is_buffer(x)]
 
 
+def check_buffers(tree: Tree) -> None:
+    """Raise if any buffer is known to have overflowed."""
+    for buffer in buffers_in(tree):
+        # A Horde's buffers all fill together.
+        (row(buffer, 0) if buffer.overflowed.ndim else buffer).checked()
+
+
 def repeat_while(condition: Callable[[Tree], Any], body: Callable[[Tree], Tree], x: Tree) -> Tree:
     """`lax.while_loop`, for a body that does no more to a `Buffer` than push onto it.
 

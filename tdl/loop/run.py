@@ -1,14 +1,11 @@
-"""Learning from an environment, or from recorded steps."""
+"""Learning from an environment."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
-
 from tdl import exact
-from tdl.agents.horde import Horde, HordeState
-from tdl.buffers import buffers_in, row
-from tdl.core import Agent, Array, Env, Record, Transition, arguments, guards, logs
+from tdl.buffers import check_buffers
+from tdl.core import Agent, Array, Env, Record, arguments
 from tdl.core.compiling import jit_loop
 from tdl.core.derivatives import forward_only
 from tdl.core.random import Streams, key_at
@@ -72,7 +69,8 @@ def run(
     results = _run(loop, key, state)
     if horizon.episodes or agent.has_episode_work:
         results = forward_only(results)
-    return _checked(*results)
+    check_buffers(results[0])
+    return results
 
 
 def problem(env: Env[Any], key: Array) -> Env[Any]:
@@ -80,58 +78,7 @@ def problem(env: Env[Any], key: Array) -> Env[Any]:
     return env.draw(key_at(Streams.of(key).problem)) if env.is_random else env
 
 
-def replay(
-    agent: Agent[State], state: State, transitions: Transition, key: Array | None = None
-) -> tuple[State, Record]:
-    """Update an agent on recorded steps, in order.
-
-    Args:
-        transitions: Steps stacked along the first axis. A single number stands for every step.
-            With a trailing axis on reward or discount, the state returned is a `Horde`'s.
-        key: Needed only if the agent's update draws random numbers.
-
-    Returns:
-        The agent's state, and each update's `info`, stacked.
-    """
-    arguments.check_state(state)
-    if key is not None:
-        arguments.check_key(key)
-    steps = logs.stacked(transitions)
-    if (spec := getattr(state, "spec", None)) is not None:
-        logs.check_fit(steps, spec)
-    if (predictions := logs.predictions_in(steps)) is not None:
-        return _checked(*_replay(*_for_many(agent, state, predictions), steps, key))
-    return _checked(*_replay(agent, state, steps, key))
-
-
-def _for_many(agent: Agent[Any], state: Any, predictions: int) -> tuple[Horde, HordeState]:
-    if not isinstance(state, HordeState):
-        state = HordeState.of(state, predictions)
-    if (held := len(jax.tree.leaves(state)[0])) != predictions:
-        raise ValueError(f"the state has {held} predictions, but the steps have {predictions}")
-    return agent if isinstance(agent, Horde) else Horde(agent), state
-
-
-def _checked(state: Any, record: Record) -> tuple[Any, Record]:
-    for buffer in buffers_in(state):
-        if buffer.overflowed.ndim:  # A Horde's buffers all fill together.
-            buffer = row(buffer, 0)
-        buffer.checked()
-    return state, record
-
-
 @jit_loop
 def _run(loop: Loop, key: Array, state: Any) -> tuple[Any, Record]:
     carry, table = loop.advance(loop.start(key, state))
     return carry.learner, table
-
-
-@jit_loop
-def _replay(agent: Agent[Any], state: Any, transitions: Transition, key: Any) -> tuple[Any, Record]:
-    keys = None if key is None else jax.random.split(key, len(transitions.last))
-
-    def update(state: Any, inputs: tuple[Transition, Any]) -> tuple[Any, Record]:
-        state, info = guards.learn(agent, "update", state, logs.tidy(inputs[0]), inputs[1])
-        return state, Record(info)
-
-    return jax.lax.scan(update, state, (transitions, keys))

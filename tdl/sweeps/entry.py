@@ -11,11 +11,12 @@ from tdl.loop import Horizon
 from tdl.loop.measures import Measure
 from tdl.loop.pairing import check_pair
 from tdl.sweeps import engines, grid, plan
+from tdl.sweeps.frame import Frame
 from tdl.sweeps.paths import Setup
 from tdl.sweeps.progress import Wanted
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.request import Means, Request, check_devices, check_seeds, check_shard
-from tdl.sweeps.results import Frame, Results
+from tdl.sweeps.results import Results
 from tdl.sweeps.runner import Runner
 
 if TYPE_CHECKING:

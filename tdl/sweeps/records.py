@@ -14,11 +14,12 @@ from tdl.loop import Horizon
 from tdl.sweeps import grid, memory
 from tdl.sweeps.blocks import Numbers, as_array, blocks
 from tdl.sweeps.directory import FORMAT, Directory
+from tdl.sweeps.frame import Frame
 from tdl.sweeps.grid import Dimension
 from tdl.sweeps.labels import label
 from tdl.sweeps.paths import AGENT
 from tdl.sweeps.reduce import Reduction
-from tdl.sweeps.results import Frame, Results
+from tdl.sweeps.results import Results
 
 Row: TypeAlias = tuple[Hashable, ...]
 """A dimension's value for each of its paths. An object stands as a tuple of its label."""

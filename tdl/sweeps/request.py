@@ -11,9 +11,9 @@ from tdl.core import checks
 from tdl.loop.measures import Measure
 from tdl.sweeps import grid, memory
 from tdl.sweeps.blocks import Numbers
+from tdl.sweeps.frame import Frame
 from tdl.sweeps.paths import Setup
 from tdl.sweeps.reduce import Moments
-from tdl.sweeps.results import Frame
 from tdl.sweeps.work import Work
 
 

@@ -3,55 +3,16 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tdl.loop import Horizon
-from tdl.sweeps.blocks import Numbers, as_array
-from tdl.sweeps.grid import Dimension
-from tdl.sweeps.paths import AGENT
-from tdl.sweeps.reduce import Moments, Reduction
+from tdl.sweeps.frame import Frame
+from tdl.sweeps.reduce import Moments
 from tdl.sweeps.states import STATE
 
 if TYPE_CHECKING:
     import xarray as xr
-
-
-class Frame(NamedTuple):
-    """The dimensions of a sweep's results."""
-
-    dims: Sequence[Dimension]
-    seeds: Numbers
-    horizon: Horizon
-    reduction: Reduction
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*(len(dim.coordinates) for dim in self.dims), len(self.seeds))
-
-    @property
-    def time(self) -> str:
-        return "episode" if self.horizon.episodes else "step"
-
-    @property
-    def configuration(self) -> dict[str, Any]:
-        """What is not a value of an axis or a seed, in JSON's types."""
-        axes = [[dim.name, list(dim.columns)] for dim in self.dims]
-        reduced = [name for name, flag in self.reduction._asdict().items() if flag]
-        return {"axes": axes, **vars(self.horizon), "reduce": reduced}
-
-    def check_names(self, measures: Sequence[str]) -> None:
-        """Raise unless the dataset's coordinates and variables all have names of their own."""
-        names = ["seed", self.time, "diverged", "finished", STATE, *measures]
-        if self.reduction.seed:
-            names += ["runs", *(f"{name}_stderr" for name in measures)]
-        for dim in self.dims:
-            names += dict.fromkeys([dim.name, *dim.columns])
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(
-                f"{twice[0]!r} names two of the axes, measures and results: rename one"
-            )
 
 
 class Results:
@@ -116,18 +77,7 @@ class Results:
         import xarray as xr
 
         frame = self.frame
-        names = [dim.name for dim in frame.dims]
-        coordinates: dict[str, Any] = {dim.name: dim.coordinates for dim in frame.dims}
-        for dim in frame.dims:
-            if not dim.columns.keys() & {dim.name, AGENT}:
-                coordinates |= {path: (dim.name, values) for path, values in dim.columns.items()}
-        if not self.reduced:
-            names.append("seed")
-            coordinates["seed"] = as_array(frame.seeds)
-        if not frame.reduction.time:
-            # A row is labelled by the episodes or steps done at its end.
-            ends = np.arange(1, frame.horizon.rows + 1) * frame.horizon.every
-            coordinates[frame.time] = ends.clip(max=frame.horizon.steps or ends[-1])
+        names = [dim.name for dim in frame.dims] + ["seed"] * (not self.reduced)
         attrs = {name: ", ".join(texts) for name, texts in self.notes.items()}
         variables = {}
         for name, (measure, values) in self._variables().items():
@@ -138,7 +88,7 @@ class Results:
             dims += extra
             variables[name] = dims[: values.ndim], values
         attrs["configuration"] = json.dumps(frame.configuration)
-        return xr.Dataset(variables, coordinates, attrs)
+        return xr.Dataset(variables, frame.coordinates(), attrs)
 
     def _variables(self) -> dict[str, tuple[str, np.ndarray]]:
         """Each variable, with the name of the measure that it comes from."""

@@ -1,0 +1,57 @@
+"""Learning from recorded steps."""
+
+from typing import Any, TypeVar
+
+import jax
+
+from tdl.agents.horde import Horde, HordeState
+from tdl.buffers import check_buffers
+from tdl.core import Agent, Array, Record, Transition, arguments, guards, logs
+from tdl.core.compiling import jit_loop
+
+State = TypeVar("State")
+
+
+def replay(
+    agent: Agent[State], state: State, transitions: Transition, key: Array | None = None
+) -> tuple[State, Record]:
+    """Update an agent on recorded steps, in order.
+
+    Args:
+        transitions: Steps stacked along the first axis. A single number stands for every step.
+            With a trailing axis on reward or discount, the state returned is a `Horde`'s.
+        key: Needed only if the agent's update draws random numbers.
+
+    Returns:
+        The agent's state, and each update's `info`, stacked.
+    """
+    arguments.check_state(state)
+    if key is not None:
+        arguments.check_key(key)
+    steps = logs.stacked(transitions)
+    if (spec := getattr(state, "spec", None)) is not None:
+        logs.check_fit(steps, spec)
+    if (predictions := logs.predictions_in(steps)) is not None:
+        agent, state = _for_many(agent, state, predictions)  # type: ignore[assignment]
+    state, info = _replay(agent, state, steps, key)
+    check_buffers(state)
+    return state, info
+
+
+def _for_many(agent: Agent[Any], state: Any, predictions: int) -> tuple[Horde, HordeState]:
+    if not isinstance(state, HordeState):
+        state = HordeState.of(state, predictions)
+    if (held := len(jax.tree.leaves(state)[0])) != predictions:
+        raise ValueError(f"the state has {held} predictions, but the steps have {predictions}")
+    return agent if isinstance(agent, Horde) else Horde(agent), state
+
+
+@jit_loop
+def _replay(agent: Agent[Any], state: Any, transitions: Transition, key: Any) -> tuple[Any, Record]:
+    keys = None if key is None else jax.random.split(key, len(transitions.last))
+
+    def update(state: Any, inputs: tuple[Transition, Any]) -> tuple[Any, Record]:
+        state, info = guards.learn(agent, "update", state, logs.tidy(inputs[0]), inputs[1])
+        return state, Record(info)
+
+    return jax.lax.scan(update, state, (transitions, keys))
