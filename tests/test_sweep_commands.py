@@ -1,10 +1,8 @@
-"""`tdl sweep` and `tdl report`."""
+"""`tdl sweep`."""
 
-import csv
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import xarray as xr
 from typer.testing import CliRunner
@@ -50,45 +48,21 @@ def command(tmp_path, monkeypatch):
     return command
 
 
-def table(path):
-    with open(path, encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def test_a_file_as_windows_saves_it_runs_and_is_reported(command):
+def test_a_file_as_windows_saves_it_runs(command):
     done = command("sweep sweep.toml --out a", "\ufeff" + FILE.replace("\n", "\r\n"))
     assert done.stdout.startswith("48 runs on the fused engine, of which 0 diverged")
     result = sweep().sortby("alpha")
     xr.testing.assert_equal(xr.load_dataset("a/result.nc"), result)
     assert command("sweep sweep.toml --out a", FILE.replace("= 1\n", "= 1.0\n")).exit_code == 0
-    assert "held-out seeds" in command("report a").stdout
-    plots = {"learning_curves.png", "sensitivity.png", "heat_map.png"}
-    assert {file.name for file in Path("a").glob("*.png")} == plots
-    errors = [float(r["estimate"]) for r in table("a/summary.csv") if r["measure"] == "rms_error"]
-    np.testing.assert_allclose(
-        errors, result.rms_error.mean(["seed", "episode"]).values.ravel(), 1e-5
-    )
 
 
-def test_shards_of_a_users_own_code_with_labels_that_stay_text(command):
+def test_shards_of_a_users_own_code(command):
     Path("my_code.py").write_text(MODULE)
     text = FILE.replace('[agent]\ntype = "TDLambda"', '[agents."=1+1"]\ntype = "my_code:Mine"')
     text = 'measures = ["rms_error", "my_code:size"]\n' + text.replace("axes", "[settings]")
     assert "24 runs to go" in command("sweep sweep.toml --out a --shard 0/2", text).stdout
-    assert "24 of 48 runs are missing" in command("report a --measure size").stderr
-    assert {(r["agent"], r["runs"]) for r in table("a/summary.csv")} == {("'=1+1", "4")}
-    assert Path("a/settings.png").exists()
     assert "48 runs" in command("sweep sweep.toml --out a --shard 1/2", text).stdout
     del sys.modules["my_code"]
-
-
-def test_means_over_seeds_are_reported(command):
-    command("sweep sweep.toml", 'reduce = "seed"\n' + FILE.replace("[0, 0.9]", "0.9"))
-    assert command("report results/sweep --out plots").exit_code == 0
-    rows = [r for r in table("plots/summary.csv") if r["measure"] == "rms_error"]
-    expected = xr.load_dataset("results/sweep/result.nc").rms_error_stderr.values.ravel()
-    assert [float(r["stderr"]) for r in rows] == expected.tolist()
-    assert "has no iqm" in command("report results/sweep --statistic iqm").stderr
 
 
 @pytest.mark.parametrize(
@@ -132,7 +106,6 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, old, new, message):
 def test_other_mistakes_get_one_line(command):
     assert "is not UTF-8" in command("sweep sweep.toml", FILE.encode("utf-16")).stderr
     assert "the examples are dyna_maze" in command("sweep nothing.toml").stderr
-    assert "holds no sweep" in command("report .").stderr
     assert "cannot write to sweep.toml" in command("sweep sweep.toml --out sweep.toml").stderr
 
 
