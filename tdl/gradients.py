@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tdl.core import Array, Struct, Tree
+from tdl.core.sums import Residual
 
 
 class Dense(Struct):
@@ -29,6 +30,10 @@ class Dense(Struct):
         """The direction as a pytree with the structure of `like`."""
         return self.tree
 
+    def fold(self, w: Tree, residual: Residual) -> tuple[Tree, Residual]:
+        """`residual.fold_into(w)`, at the entries that this direction touches."""
+        return residual.fold_into(w)
+
 
 class Sparse(Struct):
     """A direction in one array of weights: `values` at `w[index]`, and 0 elsewhere."""
@@ -48,8 +53,22 @@ class Sparse(Struct):
     def dense(self, like: Array) -> Array:
         return self.add_to(jnp.zeros_like(like))
 
+    def fold(self, w: Array, residual: Residual) -> tuple[Array, Residual]:
+        # An index that occurs twice is set twice, to the same values.
+        part, rest = Residual(lost=take(residual.lost, self.index)).fold_into(take(w, self.index))
+        return put(w, self.index, part), Residual(lost=put(residual.lost, self.index, rest.lost))
+
 
 Gradient: TypeAlias = Dense | Sparse
+
+
+def add(
+    w: Tree, residual: Residual | None, scale: Any, direction: Gradient
+) -> tuple[Tree, Residual | None]:
+    """w + scale · direction, and what rounding leaves of it if there is a residual to hold that."""
+    if residual is None:
+        return direction.add_to(w, scale), None
+    return direction.fold(w, Residual(lost=direction.add_to(residual.lost, scale)))
 
 
 def take(array: Array, index: Any) -> Array:

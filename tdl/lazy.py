@@ -17,8 +17,9 @@ from jax import lax
 
 from tdl import traces
 from tdl.core import Array, Struct, Tree
+from tdl.core.sums import Residual
 from tdl.features import Active
-from tdl.gradients import Gradient, Sparse, put, take
+from tdl.gradients import Dense, Gradient, Sparse, add, put, take
 from tdl.optimizers import SGD, Optimizer
 from tdl.values import Function, LinearFunction
 
@@ -53,9 +54,10 @@ class LazyWeights(Struct):
     listed: Array  # [features] booleans
     rows: Array  # [features + CHUNK], of which the first `length` are the list
     length: Array
+    residual: Residual | None = None  # of u
 
     @classmethod
-    def of(cls, function: Any, w: Array) -> Self:
+    def of(cls, function: Any, w: Array, residual: Residual | None) -> Self:
         zero = jnp.zeros(())
         return cls(
             function=function,
@@ -68,11 +70,12 @@ class LazyWeights(Struct):
             listed=jnp.zeros(len(w), bool),
             rows=jnp.zeros(len(w) + CHUNK, jnp.int32),
             length=jnp.int32(0),
+            residual=residual,
         )
 
     @property
     def w(self) -> Array:
-        return _current(self.u, self.y, self.gain - self.stamp)
+        return self._paid(self.gain - self.stamp).u
 
     @property
     def z(self) -> Array:
@@ -92,10 +95,10 @@ class LazyWeights(Struct):
         # The trace's own rule, applied to a copy of the active rows.
         rows = jnp.atleast_1d(gradient.index[0]).astype(jnp.int32)
         local = Sparse(index=(jnp.arange(len(rows)), *gradient.index[1:]), values=gradient.values)
-        w, y = self._rows(rows)
+        w, residual, y = self._rows(rows)
         z = kind(self.scale * y, local, *args)
         new = ~take(self.listed, rows)
-        marked = self._with_rows(rows, w, z / self.scale, self.gain, True)
+        marked = self._with_rows(rows, w, residual, z / self.scale, self.gain, True)
         return marked._appended(rows, new, self.length).replace(peak=abs(z).max())
 
     def step(
@@ -104,7 +107,8 @@ class LazyWeights(Struct):
         if along is None:
             moved = self.replace(gain=self.gain + alpha * delta * self.scale)
         else:
-            moved = self.replace(u=along.add_to(self.u, alpha * delta))
+            u, residual = add(self.u, self.residual, alpha * delta, along)
+            moved = self.replace(u=u, residual=residual)
         return moved, jnp.asarray(alpha, float)
 
     def decay(self, factor: Any) -> Self:
@@ -113,17 +117,29 @@ class LazyWeights(Struct):
 
     def settled(self) -> Self:
         """The same weights and trace, with u = w, so that the trace can be swapped for another."""
-        return self.replace(u=self.w, stamp=jnp.zeros_like(self.stamp), gain=jnp.zeros(()))
+        paid = self._paid(self.gain - self.stamp)
+        return paid.replace(stamp=jnp.zeros_like(self.stamp), gain=jnp.zeros(()))
 
-    def _rows(self, rows: Array) -> tuple[Array, Array]:
-        """w and y at some rows."""
-        y = take(self.y, rows)
-        return _current(take(self.u, rows), y, self.gain - take(self.stamp, rows)), y
+    def _paid(self, owed: Array) -> Self:
+        """With owed_i · y_i added to each u_i."""
+        u, residual = _current(self.u, self.residual, self.y, owed)
+        return self.replace(u=u, residual=residual)
 
-    def _with_rows(self, rows: Array, u: Array, y: Array, stamp: Any, listed: Any) -> Self:
+    def _rows(self, rows: Array) -> tuple[Array, Residual | None, Array]:
+        """w, its residual and y at some rows."""
+        y, u, residual = jax.tree.map(lambda x: take(x, rows), (self.y, self.u, self.residual))
+        return *_current(u, residual, y, self.gain - take(self.stamp, rows)), y
+
+    def _with_rows(
+        self, rows: Array, u: Array, residual: Residual | None, y: Array, stamp: Any, listed: Any
+    ) -> Self:
         """With some rows set. Those past the end are skipped."""
-        new = {"u": u, "y": y, "stamp": stamp, "listed": listed}
-        return self.replace(**{name: put(getattr(self, name), rows, x) for name, x in new.items()})
+
+        def write(name: str, values: Tree) -> Tree:
+            return jax.tree.map(lambda x, new: put(x, rows, new), getattr(self, name), values)
+
+        new = {"u": u, "residual": residual, "y": y, "stamp": stamp, "listed": listed}
+        return self.replace(**{name: write(name, values) for name, values in new.items()})
 
     def _appended(self, rows: Array, chosen: Array, length: Array) -> Self:
         """With the chosen rows on the list, after its first `length`."""
@@ -135,15 +151,17 @@ class LazyWeights(Struct):
         return self.replace(scale=jnp.where(due, 1, self.scale), gain=jnp.where(due, 0, self.gain))
 
 
-def _current(u: Array, y: Array, owed: Array) -> Array:
-    return u + owed.reshape(owed.shape + (1,) * (y.ndim - owed.ndim)) * y
+def _current(
+    u: Array, residual: Residual | None, y: Array, owed: Array
+) -> tuple[Array, Residual | None]:
+    return add(u, residual, owed.reshape(owed.shape + (1,) * (y.ndim - owed.ndim)), Dense(tree=y))
 
 
 def _rebase_all(weights: Any, due: Array) -> Any:
     """If it is `due`, fold `scale` and `gain` into every row. The list stays as it is."""
-    u = _current(weights.u, weights.y, jnp.where(due, weights.gain - weights.stamp, 0))
+    weights = weights._paid(jnp.where(due, weights.gain - weights.stamp, 0))
     y, stamp = jnp.where(due, weights.scale, 1) * weights.y, jnp.where(due, 0, weights.stamp)
-    return weights.replace(u=u, y=y, stamp=stamp)._restarted(due)
+    return weights.replace(y=y, stamp=stamp)._restarted(due)
 
 
 @jax.custom_batching.custom_vmap
@@ -157,13 +175,13 @@ def _rebase_listed(weights: LazyWeights, due: Array) -> LazyWeights:
     def chunk(number: Array, weights: LazyWeights) -> LazyWeights:
         valid = number * CHUNK + jnp.arange(CHUNK) < total
         rows = lax.dynamic_slice_in_dim(weights.rows, number * CHUNK, CHUNK)
-        w, y = weights._rows(rows)
+        w, residual, y = weights._rows(rows)
         z = weights.scale * y
         # Beside a weight near 0 even a faint trace counts: greedy choices can hang on it.
         matters = abs(z) > rounding * jnp.minimum(abs(w), 1)
         kept = valid & matters.reshape(CHUNK, -1).any(1)
         targets = jnp.where(valid, rows, len(weights.u))
-        weights = weights._with_rows(targets, w, jnp.where(matters, z, 0), 0, kept)
+        weights = weights._with_rows(targets, w, residual, jnp.where(matters, z, 0), 0, kept)
         return weights._appended(rows, kept, weights.length)
 
     weights = weights.replace(length=weights.length - total)
@@ -183,7 +201,8 @@ _rebase.defjvp(lambda primals, tangents: jax.jvp(_rebase_all, primals, tangents)
 @_rebase_listed.def_vmap
 def _(size: int, batched: list[Any], weights: LazyWeights, due: Array) -> tuple[Any, Any]:
     axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-    changed = dict.fromkeys(("u", "y", "stamp", "scale", "gain"), True)
+    names = ("u", "residual", "y", "stamp", "scale", "gain")
+    changed = {name: jax.tree.map(lambda _: True, getattr(weights, name)) for name in names}
 
     def numbers(weights: LazyWeights, due: Array) -> dict[str, Array]:
         rebased = _rebase_all(weights, due)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 
 from tdl import lazy, traces
 from tdl.core import Array, Spec, Struct, Tree
+from tdl.core.sums import Residual
 from tdl.gradients import Dense, Gradient
 from tdl.optimizers import Optimizer
+from tdl.optimizers.base import compensated_step
 from tdl.values import Function, Value
 
 
@@ -29,6 +31,7 @@ class Weights(Struct):
     w: Tree
     z: Tree  # like w and already decayed, or None for a rule with no trace
     optimizer_state: Tree
+    residual: Residual | None = None  # of w
 
     @classmethod
     def init(
@@ -40,13 +43,20 @@ class Weights(Struct):
         outputs: tuple[int, ...] = (),
         *,
         trace: bool,
+        alpha: Any = None,
     ) -> Self:
-        """The first weights. For many sparse features, their stand-in `tdl.lazy.LazyWeights`."""
+        """The first weights. For many sparse features, their stand-in `tdl.lazy.LazyWeights`.
+
+        `alpha` is the step size that they will learn by, as a number or a schedule.
+        """
         function, w = value.build(key, spec, outputs)
+        residual = Residual.of(w, alpha)
         if trace and lazy.pays(function, optimizer, spec.blank_obs()):
-            return cast(Self, lazy.LazyWeights.of(function, w))
+            return cast(Self, lazy.LazyWeights.of(function, w, residual))
         z = jax.tree.map(jnp.zeros_like, w) if trace else None
-        return cls(function=function, w=w, z=z, optimizer_state=optimizer.init(w))
+        return cls(
+            function=function, w=w, z=z, optimizer_state=optimizer.init(w), residual=residual
+        )
 
     def read(self, at: Point) -> Array:
         """The estimate at a point. With no action, that of action values is the vector q(s, ·)."""
@@ -67,8 +77,10 @@ class Weights(Struct):
     ) -> tuple[Self, Array]:
         """w ← w + α δ z, or with `along` in place of z. Also returns the step size used."""
         direction = Dense(tree=self.z) if along is None else along
-        state, w, used = optimizer.step(self.optimizer_state, self.w, alpha, delta, direction)
-        return self.replace(w=w, optimizer_state=state), used
+        state, w, residual, used = compensated_step(
+            optimizer, self.optimizer_state, self.w, self.residual, alpha, delta, direction
+        )
+        return self.replace(w=w, optimizer_state=state, residual=residual), used
 
     def decay(self, factor: Any) -> Self:
         """z ← factor · z."""

@@ -31,7 +31,8 @@ from tdl.core import (
     checks,
     field,
 )
-from tdl.gradients import Gradient
+from tdl.core.sums import Residual
+from tdl.gradients import Dense, Gradient, add
 from tdl.optimizers import Optimizer
 from tdl.policies import Differentiable, Gaussian, Softmax
 from tdl.schedules import evaluate
@@ -93,18 +94,25 @@ class Actor(Agent[State], Generic[State]):
         return all_finite((state.actor.w, state.critic and state.critic.w))
 
     def _init(
-        self, key: Array, spec: Spec, critic: Optimizer | None, *, trace: bool
+        self,
+        key: Array,
+        spec: Spec,
+        critic: Optimizer | None,
+        *,
+        trace: bool,
+        critic_alpha: Any = None,
     ) -> dict[str, Any]:
         """The fields of an `ActorState` before any learning. `critic` is v's optimiser."""
         policy, keys = self._policy(spec), jax.random.split(key)
         policy.check(spec)
         h, outputs = self.actor or self.value, policy.outputs(spec)
-        return {
-            "spec": spec,
-            "actor": Weights.init(keys[0], spec, h, self.optimizer, outputs, trace=trace),
-            "critic": critic and Weights.init(keys[1], spec, self.value, critic, trace=trace),
-            "steps": jnp.int32(0),
-        }
+        theta = Weights.init(
+            keys[0], spec, h, self.optimizer, outputs, trace=trace, alpha=self.alpha
+        )
+        w = critic and Weights.init(
+            keys[1], spec, self.value, critic, trace=trace, alpha=critic_alpha
+        )
+        return {"spec": spec, "actor": theta, "critic": w, "steps": jnp.int32(0)}
 
     def _policy(self, spec: Spec) -> Differentiable:
         return self.policy or (Gaussian() if spec.continuous else Softmax())
@@ -144,6 +152,7 @@ def state_value(critic: Weights | None, obs: Array) -> Array:
 
 class TracePolicyState(ActorState):
     mean_reward: Array  # b
+    residual: Residual | None = None  # of b
 
 
 class TracePolicyGradient(Actor[TracePolicyState]):
@@ -171,7 +180,9 @@ class TracePolicyGradient(Actor[TracePolicyState]):
 
     def init(self, key: Array, spec: Spec) -> TracePolicyState:
         fields = self._init(key, spec, None, trace=True)
-        return TracePolicyState(**fields, mean_reward=jnp.zeros(()))
+        b = jnp.zeros(())
+        residual = Residual.of(b, self.baseline_alpha) if self.baseline else None
+        return TracePolicyState(**fields, mean_reward=b, residual=residual)
 
     def update(
         self, state: TracePolicyState, step: Transition, key: Array
@@ -180,9 +191,9 @@ class TracePolicyGradient(Actor[TracePolicyState]):
         delta = step.reward - b
         actor, alpha = self._follow_trace(state, step, delta, self.lam)
         if self.baseline:
-            state = state.replace(
-                mean_reward=b + evaluate(self.baseline_alpha, state.steps) * delta
-            )
+            beta = evaluate(self.baseline_alpha, state.steps)
+            mean_reward, residual = add(b, state.residual, beta, Dense(tree=delta))
+            state = state.replace(mean_reward=mean_reward, residual=residual)
         return state.replace(actor=actor, steps=tick(state.steps)), report(delta, b, alpha)
 
 
@@ -224,7 +235,8 @@ class ActorCritic(Actor[ActorCriticState]):
         return Target(optimal=True)
 
     def init(self, key: Array, spec: Spec) -> ActorCriticState:
-        fields = self._init(key, spec, self.critic_optimizer or self.optimizer, trace=True)
+        critic = self.critic_optimizer or self.optimizer
+        fields = self._init(key, spec, critic, trace=True, critic_alpha=self.critic_alpha)
         return ActorCriticState(**fields, discount=jnp.ones(()))
 
     def update(

@@ -130,7 +130,9 @@ class ValueAgent(Agent[State], Generic[State]):
             )
         self.policy.check(spec)
         outputs = (spec.actions,) if self.action_values else ()
-        weights = Weights.init(key, spec, self.value, self.optimizer, outputs, trace=trace)
+        weights = Weights.init(
+            key, spec, self.value, self.optimizer, outputs, trace=trace, alpha=self.alpha
+        )
         return {"spec": spec, "weights": weights, "steps": jnp.int32(0)}
 
     def _need_linear(self, reason: str) -> None:

@@ -14,7 +14,8 @@ from tdl.agents.base import ValueAgent, ValueState, alpha_field, fade, lam_field
 from tdl.agents.control import ExpectedSarsaLambda
 from tdl.agents.td_lambda import TDLambda
 from tdl.core import Array, Info, Scalar, Spec, Target, Transition, all_finite, checks, field
-from tdl.gradients import Dense
+from tdl.core.sums import Residual
+from tdl.gradients import Dense, add
 from tdl.policies import Fixed, Policy
 from tdl.schedules import evaluate
 from tdl.weights import Weights
@@ -95,6 +96,7 @@ class OffPolicyTD(OffPolicy, TDLambda):
 
 class GTDState(ValueState):
     h: Array  # [features]; hᵀx estimates the expected error at x
+    residual: Residual | None = None  # of h
 
 
 class GTDLambda(OffPolicy):
@@ -125,7 +127,8 @@ class GTDLambda(OffPolicy):
 
     def init(self, key: Array, spec: Spec) -> GTDState:
         fields = self._init(key, spec, trace=True)
-        return GTDState(**fields, h=jnp.zeros_like(fields["weights"].w))
+        h = jnp.zeros_like(fields["weights"].w)
+        return GTDState(**fields, h=h, residual=Residual.of(h, self.correction_alpha))
 
     def update(self, state: GTDState, step: Transition, key: Array) -> tuple[GTDState, Info]:
         (delta, v), rho = self._td_error(state, step), self._ratio(state, step)
@@ -136,9 +139,10 @@ class GTDLambda(OffPolicy):
         z, decay = Dense(tree=weights.z), fade(step, self.lam)
         weights, _ = weights.step(self.optimizer, alpha, delta)
         weights, _ = weights.step(self.optimizer, alpha, (decay - step.discount) * z.dot(h), x_next)
-        h = x.add_to(z.add_to(h, beta * delta), -beta * (rho if self.weighs_both else 1) * x.dot(h))
-        state = state.replace(weights=weights.decay(decay), h=h, steps=tick(state.steps))
-        return state, report(delta, v, alpha)
+        halfway = add(h, state.residual, beta * delta, z)
+        h, residual = add(*halfway, -beta * (rho if self.weighs_both else 1) * x.dot(h), x)
+        state = state.replace(weights=weights.decay(decay), h=h, residual=residual)
+        return state.replace(steps=tick(state.steps)), report(delta, v, alpha)
 
     def is_finite(self, state: GTDState, obs: Array) -> Array:
         return all_finite((state.weights.w, state.h))

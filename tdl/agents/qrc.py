@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tdl.agents.base import ValueState, alpha_field, report, tick
 from tdl.agents.control import QLambda
 from tdl.core import Array, Info, Scalar, Spec, Transition, all_finite, checks, field
+from tdl.core.sums import Residual
 from tdl.gradients import Dense
 from tdl.schedules import evaluate
 from tdl.weights import Point, Weights
@@ -49,6 +50,7 @@ class QRCLambda(QLambda):
         h = self._init(own, spec, trace=False)["weights"]
         if self.value.linear:
             h = h.replace(w=jnp.zeros_like(h.w))
+        h = h.replace(residual=Residual.of(h.w, self.correction_alpha))
         # Every update touches all the weights, so the traces are plain arrays, never lazy ones.
         z = jax.tree.map(jnp.zeros_like, h.w)
         fields["weights"] = fields["weights"].replace(z=z)

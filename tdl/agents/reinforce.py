@@ -51,8 +51,9 @@ class Reinforce(Actor[ReinforceState]):
     def init(self, key: Array, spec: Spec) -> ReinforceState:
         obs, zero = spec.blank_obs(), jnp.zeros(())
         visit = Visit(Point(obs, spec.blank_action()), zero, zero, Point(obs))
+        critic = self.optimizer if self.baseline else None
         return ReinforceState(
-            **self._init(key, spec, self.optimizer if self.baseline else None, trace=False),
+            **self._init(key, spec, critic, trace=False, critic_alpha=self.baseline_alpha),
             episode=Buffer.empty(episode_capacity(self.capacity, spec), visit),
         )
 

@@ -67,13 +67,13 @@ class Optax(Optimizer):
         state = self._make(1.0).init(w)
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
 
-    def step(
-        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient
+    def add_step(
+        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient, to: Tree
     ) -> tuple[Tree, Tree, Array]:
         gradient = jax.tree.map(lambda z: -delta * z, z.dense(w))
         updates, new = self._make(alpha).update(gradient, state, w, td_error=delta)
         new = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), new, state)
-        return new, jax.tree.map(jnp.add, w, updates), jnp.asarray(alpha, float)
+        return new, jax.tree.map(jnp.add, to, updates), jnp.asarray(alpha, float)
 
     @property
     def _arguments(self) -> dict[str, Any]:

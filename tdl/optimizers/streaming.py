@@ -1,7 +1,7 @@
 """Optimisers that stay stable on one sample at a time (Elsayed, Vasan & Mahmood, "Streaming deep
 reinforcement learning finally works"). Each belongs to one published version of that work."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,16 @@ class ObGD(Optimizer):
         kappa: κ. No step moves the weights by more than 1/κ in the 1-norm.
     """
 
+    sparse: ClassVar[bool] = True
+
     kappa: Scalar = field(default=2.0, check=checks.positive)
 
-    def step(
-        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient
+    def add_step(
+        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient, to: Tree
     ) -> tuple[Tree, Tree, Array]:
         norm = sum(abs(leaf).sum() for leaf in jax.tree.leaves(z.dense(w)))
         alpha = alpha / jnp.maximum(1, alpha * self.kappa * jnp.maximum(abs(delta), 1) * norm)
-        return state, z.add_to(w, alpha * delta), alpha
+        return state, z.add_to(to, alpha * delta), alpha
 
 
 class RunningMax(Optimizer):
@@ -50,10 +52,10 @@ class RunningMax(Optimizer):
     def init(self, w: Tree) -> Tree:
         return jax.tree.map(jnp.zeros_like, w)
 
-    def step(
-        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient
+    def add_step(
+        self, state: Tree, w: Tree, alpha: Any, delta: Array, z: Gradient, to: Tree
     ) -> tuple[Tree, Tree, Array]:
         update = jax.tree.map(lambda z: delta * z, z.dense(w))
         peak = jax.tree.map(lambda m, u: jnp.maximum(self.beta * m, abs(u)), state, update)
-        w = jax.tree.map(lambda w, u, m: w + alpha * u / (m + 1e-8), w, update, peak)
-        return peak, w, jnp.asarray(alpha, float)
+        to = jax.tree.map(lambda x, u, m: x + alpha * u / (m + 1e-8), to, update, peak)
+        return peak, to, jnp.asarray(alpha, float)

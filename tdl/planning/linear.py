@@ -24,8 +24,9 @@ from tdl.core import (
     field,
 )
 from tdl.core.random import below
+from tdl.core.sums import Residual
 from tdl.features import Basis
-from tdl.gradients import take
+from tdl.gradients import Dense, Sparse, add, take
 from tdl.planning.base import Planner, model_field, plan_in_chunks
 from tdl.planning.models import Model, ModelState, distance, errors
 from tdl.policies import Fixed, Policy
@@ -120,6 +121,7 @@ class LinearDynaState(Struct):
     model: ModelState  # over the features
     steps: Array  # real ones
     planning_updates: Array
+    residual: Residual | None = None  # of w
 
 
 class LinearDyna(Planner, Agent[LinearDynaState]):
@@ -163,6 +165,7 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
             model=model.replace(memory=None),  # Planning recalls nothing.
             steps=zero,
             planning_updates=zero,
+            residual=Residual.of(w, self.alpha),
         )
 
     def predict(self, state: LinearDynaState, obs: Array) -> Array:
@@ -180,7 +183,8 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
         x, x_next = state.basis.dense(step.obs), state.basis.dense(step.next_obs)
         v = _dot(x, state.w)
         delta = step.reward + step.discount * _dot(x_next, state.w) - v
-        state = state.replace(w=state.w + alpha * delta * x)
+        w, residual = add(state.w, state.residual, alpha * delta, Dense(tree=x))
+        state = state.replace(w=w, residual=residual)
         features = step.replace(obs=x, next_obs=x_next)
         state, info = self._learn_and_plan(state, features, key, report(delta, v, alpha))
         return state.replace(steps=tick(state.steps)), info
@@ -196,15 +200,21 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
         alpha = evaluate(self.alpha, state.steps)
         f, b = state.model.dynamics.matrix, state.model.reward.matrix[..., 0]
 
-        def learn(j: Array, w: Array) -> Array:
+        def learn(j: Array, learned: tuple[Array, Any]) -> tuple[Array, Any]:
+            w, residual = learned
             target = jax.vmap(lambda f, b: take(b, j) + _dot(row(f, j), w))(f, b).max()
-            return w.at[j].add(alpha * (target - take(w, j)), wrap_negative_indices=False)
+            return add(w, residual, alpha, Sparse(index=(j,), values=target - take(w, j)))
 
-        w = plan_in_chunks(stream, steps, lambda u, _: below(u[0], len(state.w)), learn, state.w)
-        return state.replace(w=w), steps
+        w, residual = plan_in_chunks(
+            stream, steps, lambda u, _: below(u[0], len(state.w)), learn, (state.w, state.residual)
+        )
+        return state.replace(w=w, residual=residual), steps
 
     def _start_over(self, state: LinearDynaState, key: Array) -> LinearDynaState:
-        return state.replace(w=self.init(key, state.spec).w)  # The model needs the old features.
+        fresh = self.init(key, state.spec)
+        return state.replace(
+            w=fresh.w, residual=fresh.residual
+        )  # The model needs the old features.
 
     def _look_ahead(self, state: LinearDynaState, obs: Array) -> Array:
         """q(obs, ·), by one step of the model."""

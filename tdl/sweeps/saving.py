@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Tree
+from tdl.core.sums import is_residual_or_none
 from tdl.sweeps import states
 
 
@@ -35,12 +36,14 @@ def restore(directory: str | os.PathLike, like: Tree) -> Tree:
         raise FileNotFoundError(f"{directory} holds nothing from tdl.save")
     with ocp.StandardCheckpointer() as checkpointer:
         stored = checkpointer.metadata(path).item_metadata.tree
-        wanted = _by_name(like)
+        wanted, residuals = _by_name(like), _residuals(like)
         for name in sorted(stored.keys() | wanted.keys()):
             old, new = (x[name].shape if name in x else "nothing" for x in (stored, wanted))
-            if old != new:
+            if old != new and not ("nothing" in (old, new) and f"{name}.".startswith(residuals)):
                 raise ValueError(f"{name} is {old} in {directory}, but {new} in like=")
-        saved = checkpointer.restore(path, wanted)
+        types = {name: np.zeros(x.shape, wanted.get(name, x).dtype) for name, x in stored.items()}
+        saved = {name: np.zeros_like(wanted[name]) for name in wanted.keys() - stored.keys()}
+        saved |= checkpointer.restore(path, types)
 
     def leaf(place: Any, old: Any) -> Any:
         new = saved.get(_name(place), old)
@@ -55,6 +58,12 @@ def _by_name(tree: Tree) -> dict[str, np.ndarray]:
     """The leaves on the host, so that they restore on any devices. Orbax refuses empty ones."""
     leaves = jax.tree.leaves_with_path(states.plain(tree))
     return {_name(place): np.asarray(x) for place, x in leaves if np.size(x)}
+
+
+def _residuals(tree: Tree) -> tuple[str, ...]:
+    """How the names of residuals start. Either side may lack them, as a constant α does."""
+    nodes = jax.tree.leaves_with_path(tree, is_residual_or_none)
+    return tuple(f"{_name(place)}.lost." for place, x in nodes if is_residual_or_none(x))
 
 
 def _name(place: Any) -> str:

@@ -1,5 +1,6 @@
 """States as plain arrays, and as rows of bytes that a dataset can hold."""
 
+import itertools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tdl.buffers import Buffer
 from tdl.core import Tree
+from tdl.core.sums import in_residual
 
 STATE = "final_state"
 """The variable that `keep_state=True` adds to results."""
@@ -47,6 +49,7 @@ def pack(states: Tree, rank: int) -> np.ndarray:
         return node.replace(rows=jax.tree.map(clear, node.rows))
 
     leaves = jax.tree.leaves(jax.tree.map(tidy, states, is_leaf=lambda x: isinstance(x, Buffer)))
+    leaves = [leaves[i] for i in _order(states)]
     shape = np.broadcast_shapes((1,) * rank, *(x.shape[:rank] for x in leaves))
     rows = [np.ascontiguousarray(x).reshape(*x.shape[:rank], -1).view(np.uint8) for x in leaves]
     rows.append(np.zeros((*shape, 0), np.uint8))
@@ -56,14 +59,22 @@ def pack(states: Tree, rank: int) -> np.ndarray:
 def unpack(row: np.ndarray, like: Tree) -> Tree:
     """One run's state, from its bytes."""
     shapes, structure = jax.tree.flatten(jax.eval_shape(plain, like))
-    content, leaves, offset = row.astype(np.uint8).tobytes(), [], 0
-    if len(content) < size_in_bytes(shapes) or any(content[size_in_bytes(shapes) :]):
+    content, whole = row.astype(np.uint8).tobytes(), size_in_bytes(shapes)
+    residuals = size_in_bytes(list(itertools.compress(shapes, in_residual(like))))
+    size = whole if len(content) >= whole else whole - residuals
+    if len(content) < size or any(content[size:]):
         raise ValueError("the kept state does not fit: give the sweep's agent and environment")
-    for x in shapes:
-        values = np.frombuffer(content, x.dtype, math.prod(x.shape), offset)
-        leaves.append(jnp.asarray(values.reshape(x.shape)))
+    content, leaves, offset = content.ljust(whole, b"\0"), list(shapes), 0
+    for i in _order(like):
+        values = np.frombuffer(content, shapes[i].dtype, math.prod(shapes[i].shape), offset)
+        leaves[i] = jnp.asarray(values.reshape(shapes[i].shape))
         offset += values.nbytes
     return typed(jax.tree.unflatten(structure, leaves), like)
+
+
+def _order(tree: Tree) -> list[int]:
+    """The leaves' order in a row. Residuals are last, so a row without them only lacks zeros."""
+    return np.argsort(in_residual(tree), kind="stable").tolist()
 
 
 def _is_key(x: Any) -> bool:
