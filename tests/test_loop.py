@@ -10,6 +10,7 @@ from tdl.core.sums import Sum
 from tdl.envs import FiniteMDP, RandomWalk
 from tdl.loop import Budget, Horizon, Loop
 from tdl.loop.measures import choose
+from tdl.loop.ranges import HIGHEST
 from tests.my_td import MyTD
 
 WALK = RandomWalk(states=5)
@@ -63,6 +64,7 @@ def test_advancing_in_pieces_equals_advancing_once(agent, length):
         inside += int(carry.world.t > 0)
     assert inside > 6
     equal((carry, measures), once)
+    del once[1][HIGHEST]
     close(tdl.run(agent, WALK, key(), **length, measures=dict(named))[1], once[1])
 
 
@@ -279,11 +281,20 @@ def test_lam_may_be_anything_where_no_episode_goes_on():
     assert not tdl.run(agent, corridor(), key(), episodes=1)[1].diverged
 
 
-def test_learning_on_ends_the_episode_if_the_state_cannot_show_one():
-    class Marking(Averaging):
-        def end_episode(self, state):
-            return state | {"v": state["n"]}
+def test_an_agent_that_cannot_stop_inside_an_episode_is_shown_a_time_limit():
+    state, measures = tdl.run(Averaging(), corridor(), key(), steps=2, every=2)
+    assert (state["ends"], state["n"], state["v"]) == (1, 0, 3 / 4)
+    assert measures.episodes == 0
 
-    state, _ = tdl.run(Marking(), corridor(), key(), steps=2)
-    state, _ = tdl.run(Marking(), corridor(), key(), steps=1, state=state)
-    assert state["v"] == 2
+
+@pytest.mark.parametrize("kind", [tdl.NStepTD, tdl.MonteCarlo, tdl.OnlineLambdaReturn])
+def test_learning_on_from_a_replay_that_stopped_inside_an_episode_loses_no_step(kind):
+    def after(last):
+        agent = kind()
+        steps = tdl.Transition(
+            obs=[0, 1], reward=[1.0, 2.0], discount=0.5, next_obs=[1, 2], last=last
+        )
+        state, _ = tdl.replay(agent, agent.init(key(), corridor().spec), steps)
+        return values(agent, tdl.run(agent, corridor(), key(), episodes=1, state=state)[0], 3)
+
+    close(after([False, False]), after([False, True]))

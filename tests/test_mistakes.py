@@ -271,7 +271,7 @@ MISTAKES = {
     "a list observation": (lambda: stepping(lambda s: (s, tdl.Outcome([s], 0))), "one array"),
     "an observation out of range": (
         lambda: stepping(lambda s: (s + 1, tdl.Outcome(s + 1, 0))),
-        "observation 3, but its spec has states=3",
+        "observation 5, but its spec has states=3",
     ),
     "a reward with an axis": (
         lambda: stepping(lambda s: (s, tdl.Outcome(s, jnp.ones(1)))),

@@ -168,7 +168,7 @@ def test_a_runs_memory_is_flat_in_its_steps(monkeypatch):
     sizes = []
 
     def note(self, job, *args):
-        sizes.append(jobs.size_in_bytes(xla.grid_shapes(jobs.any_progress, self.rank, job)))
+        sizes.append(jobs.size_in_bytes(xla.grid_shapes(self.program.any_progress, self.rank, job)))
         raise InterruptedError
 
     monkeypatch.setattr(engines.XLA, "run", note)
@@ -268,7 +268,7 @@ def test_a_cell_gives_an_agent_and_a_state_that_act(tmp_path, keep_state):
     frozen = sweeps.evaluate(agent, problem, state, jax.random.key(1), steps=300)
     np.testing.assert_allclose(frozen.rms_error, cell.rms_error.values.ravel()[-1], rtol=1e-4)
     if not keep_state:
-        with pytest.warns(UserWarning, match="has another rms_error"):
+        with pytest.raises(ValueError, match="does not give the cell's measures"):
             sweeps.trained(agents, env, cell.assign(rms_error=2 * cell.rms_error))
     with pytest.raises(ValueError, match="must have one alpha"):
         sweeps.trained(agents, env, sweeps.load(tmp_path).sel(agent="q"))

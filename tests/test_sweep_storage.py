@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import tdl
+from tdl.core.random import Streams
 from tdl.sweeps import IncompleteWarning, directory, engines, fingerprint, load, memory
 from tests.sweep_tools import (
     AXES,
@@ -56,7 +57,7 @@ def test_storing_changes_no_bit(whole, out):
 def test_the_result_is_plain_netcdf_that_describes_itself(whole, out):
     stored = xr.load_dataset(out / "result.nc")
     xr.testing.assert_identical(stored, whole)
-    assert (stored.format_version, stored.engine, stored.missing_runs) == (1, "fused", 0)
+    assert (stored.format_version, stored.engine, stored.missing_runs) == (2, "fused", 0)
     assert json.loads(stored.versions)["jax"] == jax.__version__
     configuration = json.loads(stored.configuration)
     assert configuration["episodes"] == 5
@@ -84,14 +85,16 @@ def test_damaged_files_are_made_again(whole, out, computed):
     shutil.copy(donor, swapped)
     empty.write_bytes(b"")
     xr.testing.assert_identical(sweep(out), whole)
-    assert computed == [6] * 4
+    assert not computed  # result.nc stands in for them.
     os.truncate(out / "result.nc", 2000)
     sweep(out)
+    assert computed == [6] * 4
     xr.testing.assert_identical(xr.load_dataset(out / "result.nc"), whole)
 
 
 def test_load_says_what_is_missing(whole, out):
     chunks_in(out)[2].unlink()
+    (out / "result.nc").unlink()
     with pytest.warns(IncompleteWarning, match="6 of 48 runs are missing, at seed 2$"):
         partial = load(out)
     assert partial.missing_runs == 6
@@ -137,6 +140,7 @@ def test_a_resume_keeps_its_plan_with_little_memory(whole, out, computed, monkey
     monkeypatch.setattr(memory, "how_many_fit", lambda size, wanted: 1)
     monkeypatch.setattr(engines, "CARRY_BYTES", 1)
     chunks_in(out)[5].unlink()
+    (out / "result.nc").unlink()
     xr.testing.assert_identical(sweep(out, block_runs=1), whole)
     assert computed == [6]
 
@@ -155,8 +159,56 @@ def test_a_smaller_request_reads_a_part_and_shrinks_nothing(whole, out, computed
     chunks_in(out)[-1].unlink()
     part = {"lam": [0.9], "alpha": [0.2, 0.1]}
     xr.testing.assert_equal(sweep(out, part, seeds=[3, 1]), whole.sel(part | {"seed": [3, 1]}))
-    assert computed == [6]
-    assert xr.load_dataset(out / "result.nc").sizes == whole.sizes
+    assert not computed
+    xr.testing.assert_identical(xr.load_dataset(out / "result.nc"), whole)
+
+
+def test_a_result_outlasts_its_chunks_and_grows_without_them(whole, out, computed):
+    for chunk in chunks_in(out):
+        chunk.unlink()
+    xr.testing.assert_identical(load(out), whole)
+    sweep(out, seeds=[8, 9])
+    assert sum(computed) == 12
+    for grown in (load(out), xr.load_dataset(out / "result.nc")):
+        xr.testing.assert_equal(grown.sel(seed=whole.seed), whole)
+        xr.testing.assert_allclose(grown, sweep(seeds=10))
+
+
+def test_means_whose_chunks_are_gone_are_never_replaced_by_fewer(tmp_path):
+    means = sweep(tmp_path, reduce="seed")
+    chunks_in(tmp_path)[0].unlink()
+    xr.testing.assert_identical(load(tmp_path), means)
+    with pytest.warns(IncompleteWarning, match="stays as it is"):
+        sweep(tmp_path, reduce="seed", seeds=range(8, 20))
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "result.nc"), means)
+    sweep(tmp_path, reduce="seed")
+    assert (xr.load_dataset(tmp_path / "result.nc").runs == 20).all()
+
+
+@pytest.mark.parametrize("harm", ["cut", "altered", "first gone", "last gone"])
+def test_a_result_outlasts_its_plans(out, harm):
+    grown, plan = sweep(out, seeds=9), out / "plan-1" / "plan.json"
+    if harm == "cut":
+        os.truncate(plan, 100)
+    elif harm == "altered":
+        plan.write_text(plan.read_text().replace("0.3", "0.7"))
+    else:
+        shutil.rmtree(out / ("plan-0" if harm == "first gone" else "plan-1"))
+    before = snapshot(out)
+    with pytest.warns(IncompleteWarning, match=r"result\.nc alone"):
+        xr.testing.assert_identical(load(out), grown)
+    with pytest.raises(ValueError, match="plan"):
+        sweep(out, seeds=2)
+    assert snapshot(out) == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_cells_that_nobody_asked_for_are_not_missing(out):
+    sweep(out, {"lam": [0.9], "alpha": [0.5]})
+    refined = load(out)
+    assert refined.missing_runs == 0
+    assert int((~refined.finished).sum()) == 8
+    assert not refined.finished.sel(lam=0, alpha=0.5).any()
 
 
 def test_means_over_seeds_grow_but_cannot_be_split(tmp_path, computed):
@@ -211,8 +263,8 @@ def test_other_settings_are_refused(out, change, reason):
 
 def test_foreign_and_future_files_are_refused(out):
     plan = out / "plan-0" / "plan.json"
-    plan.write_text(plan.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(ValueError, match="is in format 2"):
+    plan.write_text(plan.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(ValueError, match="is in format 3"):
         sweep(out)
     plan.write_text("{")
     with pytest.raises(ValueError, match=r"plan\.json is damaged"):
@@ -261,16 +313,103 @@ def test_changed_host_code_of_an_environment_is_refused(whole, out):
         sweep(out, env=walk(2))
 
 
-def test_after_an_upgrade_the_results_decide(tmp_path, monkeypatch):
-    def call(rule, seeds):
-        return sweep(tmp_path, {"alpha": [0.1]}, own_agent(rule), seeds=seeds)
+SOURCE = """
+class Mine(tdl.Agent):
+    alpha: tdl.Scalar = 0.1
+    lam: tdl.Scalar = 0.5
+    def init(self, key, spec): return jnp.zeros(spec.states), jnp.zeros(spec.states)
+    def predict(self, state, obs): return state[0][obs]
+    def update(self, state, step, key):
+        w, z = state
+        delta = step.reward + step.discount * w[step.next_obs] - w[step.obs]
+        z = z.at[step.obs].add(1)
+        keep = jnp.where(step.last, 0, self.lam)
+        return (w + self.alpha * delta * z, keep * z), {}
+agent = Mine()
+"""
 
-    first = call(lambda delta: delta, 2)
-    newer = fingerprint.versions() | {"jax": "99"}
+
+def edited(out, old="", new="", **options):
+    """A sweep of the agent above, with one edit."""
+    assert old in SOURCE
+    exec(SOURCE.replace(old, new), scope := {"tdl": tdl, "jnp": jnp, "jax": jax})
+    return sweep(out, {"alpha": [0.1, 0.2]}, scope["agent"], **{"block_runs": 2} | options)
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    out = tmp_path_factory.mktemp("own")
+    return out, edited(out)
+
+
+@pytest.fixture
+def own_out(own, tmp_path):
+    return shutil.copytree(own[0], tmp_path / "own")
+
+
+MARK, KEEP = SOURCE.splitlines(keepends=True)[9:11]
+HARMLESS = {
+    "lines swapped": (MARK + KEEP, KEEP + MARK),
+    "an unused field": ("    lam:", "    beta: tdl.Scalar = 0.0\n    lam:"),
+    "the class renamed": ("Mine", "Yours"),
+    "a line made a function": (
+        "z.at[step.obs].add(1)",
+        "jax.jit(lambda z: z.at[step.obs].add(1))(z)",
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS)
+def test_an_edit_that_leaves_the_program_as_it_is_needs_no_word(own, own_out, edit, computed):
+    xr.testing.assert_identical(edited(own_out, *HARMLESS[edit]), own[1])
+    assert not computed
+
+
+def test_same_code_is_checked_and_recorded(own, own_out):
+    edit = "* delta *", "* (2 * delta / 2) *"
+    with pytest.raises(ValueError, match="pass same_code=True"):
+        edited(own_out, *edit)
+    with pytest.raises(ValueError, match="comes out otherwise"):
+        edited(own_out, "* delta *", "* 1.01 * delta *", same_code=True)
+    grown = edited(own_out, *edit, seeds=9, same_code=True)
+    xr.testing.assert_equal(grown.sel(seed=own[1].seed), own[1])
+    (change,) = json.loads(xr.load_dataset(own_out / "result.nc").code_changes)
+    assert (change["reason"], change["runs"], change["of"]) == ("same_code=True", 8, 16)
+    xr.testing.assert_identical(edited(own_out, *edit, seeds=9), grown)
+    with pytest.raises(ValueError, match="has changed"):  # Going back is a change too.
+        edited(own_out)
+
+
+@pytest.mark.parametrize("purged", [False, True])
+def test_an_upgrade_hides_no_edit_however_rare(own, own_out, monkeypatch, purged):
+    newer = fingerprint.versions() | {"optax": "99"}
     monkeypatch.setattr(fingerprint, "versions", lambda: newer)
-    with pytest.raises(ValueError, match="comes out otherwise, and jax is"):
-        call(lambda delta: 1.01 * delta, 3)
-    xr.testing.assert_equal(call(lambda delta: 2 * delta / 2, 3).sel(seed=[0, 1]), first)
+    for chunk in chunks_in(own_out) if purged else ():
+        chunk.unlink()
+    # It shows only in seed 6, which is neither the first chunk nor in a sample.
+    first = int(Streams.of(jax.random.key(6)).update[0])
+    rare = f"* jnp.where(jax.random.key_data(key)[0] == jnp.uint32({first + 4}), 0, delta) *"
+    before = snapshot(own_out)
+    with pytest.raises(ValueError, match="comes out otherwise, and optax is"):
+        edited(own_out, "* delta *", rare, progress=False)
+    assert snapshot(own_out) == before
+    same = edited(own_out, "* delta *", "* (2 * delta / 2) *", progress=False)
+    xr.testing.assert_equal(same, own[1])
+    assert json.loads(same.code_changes)[0]["runs"] == 16
+
+
+def test_a_change_in_the_true_values_of_any_setting_is_refused(tmp_path):
+    def call(scale):
+        class Walk(tdl.envs.RandomWalk):
+            def model(self):
+                model = super().model()
+                return model._replace(rewards=(scale if self.gamma < 1 else 1) * model.rewards)
+
+        return sweep(tmp_path, {"env.gamma": [1, 0.9]}, env=Walk(states=5))
+
+    call(1)
+    with pytest.raises(ValueError, match="has changed"):
+        call(2)
 
 
 def test_the_first_plan_to_be_written_wins(whole, out, tmp_path, monkeypatch):

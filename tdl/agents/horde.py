@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tdl.agents.wrappers import Wrapper, WrapperState
-from tdl.core import Array, Info, Spec, Transition, Tree
+from tdl.core import Agent, Array, Info, Spec, Transition, Tree
 
 
 class HordeState(WrapperState):
@@ -49,12 +49,20 @@ class Horde(Wrapper[HordeState]):
     def end_episode(self, state: HordeState) -> HordeState:
         return HordeState(inner=jax.vmap(self.agent.end_episode)(state.inner))
 
+    def owes_episode_work(self, state: HordeState) -> Any:
+        return self.agent.owes_episode_work(state[0])
+
     def is_finite(self, state: HordeState, obs: Array) -> Array:
         return jax.vmap(self.agent.is_finite, (0, None))(state.inner, obs).all()
 
     @property
     def acts(self) -> bool:
         return False
+
+
+def for_predictions(agent: Agent[Any], spec: Spec) -> Agent[Any]:
+    """The agent, or a copy of it for each of a task's many predictions."""
+    return agent if spec.predictions is None or isinstance(agent, Horde) else Horde(agent)
 
 
 def _each(

@@ -98,8 +98,7 @@ class Normalized(Wrapper[NormalizedState]):
         return self.agent.action_probability(state.inner, self._to_act_on(state, obs), action)
 
     def probabilities(self, state: NormalizedState, obs: Array) -> Array:
-        """π(· | obs), of shape [actions], if `agent` gives it."""
-        return self.agent.probabilities(state.inner, self._to_act_on(state, obs))  # type: ignore[attr-defined]
+        return self.agent.probabilities(state.inner, self._to_act_on(state, obs))
 
     def observe(
         self, state: NormalizedState, step: Transition, key: Array

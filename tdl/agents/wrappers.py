@@ -4,7 +4,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from tdl.core import Agent, Array, Spec, Struct, Target, Tree, checks, field
+from tdl.core import Agent, Array, Info, Spec, Struct, Target, Transition, Tree, checks, field
 
 
 class WrapperState(Struct):
@@ -19,15 +19,47 @@ State = TypeVar("State", bound=WrapperState)
 
 
 class Wrapper(Agent[State], Generic[State]):
-    """An agent around `agent`, whose settings it takes as its own: "lam" is "agent.lam"."""
+    """An agent around `agent`, whose settings it takes as its own: "lam" is "agent.lam".
+
+    Each method passes the call on, so a subclass defines only those that it changes. Its state is
+    a `WrapperState`, or any `Struct` whose field `inner` is the state of `agent`.
+    """
 
     agent: Agent[Any] = field(kw_only=False, check=checks.instance(Agent, "tdl.TDLambda()"))
 
+    def inner(self, state: State) -> Any:
+        """The state of `agent`."""
+        return state.inner
+
+    def init(self, key: Array, spec: Spec) -> Any:
+        return WrapperState(inner=self.agent.init(key, spec))
+
+    def predict(self, state: State, obs: Array) -> Array:
+        return self.agent.predict(self.inner(state), obs)
+
+    def act(self, state: State, obs: Array, key: Array) -> Array:
+        return self.agent.act(self.inner(state), obs, key)
+
+    def action_probability(self, state: State, obs: Array, action: Array) -> Array:
+        return self.agent.action_probability(self.inner(state), obs, action)
+
+    def probabilities(self, state: State, obs: Array) -> Array:
+        return self.agent.probabilities(self.inner(state), obs)
+
+    def observe(self, state: State, step: Transition, key: Array) -> tuple[State, Info]:
+        if type(self).update is not Agent.update:
+            return self.update(state, step, key)
+        inner, info = self.agent.observe(self.inner(state), step, key)
+        return state.replace(inner=inner), info
+
     def end_episode(self, state: State) -> State:
-        return state.replace(inner=self.agent.end_episode(state.inner))
+        return state.replace(inner=self.agent.end_episode(self.inner(state)))
+
+    def owes_episode_work(self, state: State) -> Any:
+        return self.agent.owes_episode_work(self.inner(state))
 
     def is_finite(self, state: State, obs: Array) -> Array:
-        return self.agent.is_finite(state.inner, obs)
+        return self.agent.is_finite(self.inner(state), obs)
 
     def settings(self) -> dict[str, Any]:
         return self.agent.settings() | super().settings()

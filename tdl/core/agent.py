@@ -45,10 +45,10 @@ class Agent(Struct, Generic[State]):
     """If set, the agent stores whole episodes, and so cannot learn on a continuing task."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
         for name in arguments.METHODS:
             if inspect.isfunction(method := vars(cls).get(name)):
                 setattr(cls, name, arguments.checked(name, method))
+        super().__init_subclass__(**options)
 
     def init(self, key: Array, spec: Spec) -> State:
         """The state before any learning. Raises if the agent does not fit `spec`."""
@@ -65,6 +65,10 @@ class Agent(Struct, Generic[State]):
     def action_probability(self, state: State, obs: Array, action: Array) -> Array:
         """The probability that `act` draws `action`."""
         raise NotImplementedError(f"{type(self).__name__} must define action_probability")
+
+    def probabilities(self, state: State, obs: Array) -> Array:
+        """π(· | obs), of shape [actions]."""
+        raise NotImplementedError(f"{type(self).__name__} gives no list of probabilities")
 
     def update(self, state: State, step: Transition, key: Array) -> tuple[State, Info]:
         """Learn from one step, and do any work that is due if it ends an episode.
@@ -86,6 +90,10 @@ class Agent(Struct, Generic[State]):
         The loop calls it once an episode, whereas under `vmap` a `cond` would run it every step.
         """
         return state
+
+    def owes_episode_work(self, state: State) -> Any:
+        """Whether `end_episode` is due for steps in `state`, or None if that cannot be told."""
+        return None if self.has_episode_work else False
 
     @property
     def has_episode_work(self) -> bool:

@@ -1,40 +1,82 @@
-"""`jax.jit` for the library's loops."""
+"""Compiled code that follows edits.
 
-from collections.abc import Callable
-from typing import Any
+`jax.jit` traces a function once for each type of its arguments, so in a notebook it would go on
+running a helper, a global or a method that has since been changed. Here a user's code is traced at
+every call, and compiled again only if its program is new.
+"""
+
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
-IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
-"""Without this, a step that reads some entries of an array and writes others copies all of it."""
+from tdl.core.authorship import is_stock
+from tdl.core.identity import identify
+from tdl.core.memo import after_this_call, jax_settings
 
-ONE_RUN = IN_PLACE | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-"""This order reuses buffers, which keeps a step's tiny operations from being passed among cores."""
+T = TypeVar("T")
+
+MOST_PROGRAMS = 64
+_kept: collections.OrderedDict[Hashable, tuple[Any, Any]] = collections.OrderedDict()
+_lock = threading.Lock()
 
 
-def jit_loop(
-    function: Callable[..., Any], tuning: dict[str, Any] = ONE_RUN, **options: Any
-) -> Callable[..., Any]:
-    """`jax.jit`, with XLA's options for a CPU. JAX allows those on the outermost call alone."""
-    plain = jax.jit(function, **options)
-    tuned = jax.jit(function, compiler_options=tuning, **options)
+def jit_current(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit`, for the code in its arguments as it is at each call."""
+    for_stock = jax.jit(function)
 
-    def call(*args: Any) -> Any:
-        if jax.default_backend() == "cpu" and _is_outermost():
-            try:
-                return tuned(*args)
-            except jax.errors.JaxRuntimeError as error:
-                if "No such compile option" not in str(error):  # XLA's options come and go.
-                    raise
-        return plain(*args)
+    @functools.wraps(function)
+    def call(*args: Any) -> T:
+        if is_stock(args):
+            return for_stock(*args)
+        jitted = current(lambda: jax.jit(anew(function)), lambda f: f.trace(*args), function)
+        return jitted(*args)
 
     return call
 
 
-def _is_outermost() -> bool:
-    """Whether no transformation is under way. Arguments cannot tell: a closure may hold tracers."""
-    from jax.extend.core import get_opaque_trace_state
+def anew(function: Callable[..., T]) -> Callable[..., T]:
+    """A copy of `function`, for which JAX has no trace."""
 
-    now = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return now == get_opaque_trace_state()
+    def copy(*args: Any) -> T:
+        return function(*args)
+
+    copy.__name__ = function.__name__
+    return copy
+
+
+def current(make: Callable[[], T], trace: Callable[[T], Any], purpose: Hashable) -> T:
+    """What `make` gives, or an earlier one that traced to the same program and has compiled it."""
+    identity, tables = identify(traced := trace(owner := make()))
+    if _forget_conversions(tables):  # They may have been old ones.
+        identity, tables = identify(traced := trace(owner := make()))
+        after_this_call(lambda: _forget_conversions(tables))
+    if not identity.reusable:
+        return owner
+    key = purpose, identity, traced.in_tree, traced.out_tree, jax_settings()
+    with _lock:
+        entry = _kept.pop(key, None)
+        # A trace refers to the NumPy tables that it read, which may have changed in place since.
+        if entry is None or identify(entry[1])[0] != identity:
+            entry = owner, traced
+        _kept[key] = entry
+        if len(_kept) > MOST_PROGRAMS:
+            _kept.popitem(last=False)
+    return entry[0]
+
+
+def _forget_conversions(constants: Sequence[Any]) -> bool:
+    """Make JAX read these constants' NumPy arrays anew. Returns whether it would not have.
+
+    JAX converts an array to 32 bits once, and hands out that copy for as long as any trace holds
+    it, whatever becomes of the array. Only a weak reference's callback ends that entry.
+    """
+    copies = {id(x): x for x in constants if type(x).__name__ == "TypedNdArray"}.values()
+    references = [r for x in copies for r in weakref.getweakrefs(x) if r.__callback__]
+    for reference in references:
+        reference.__callback__(reference)
+    return bool(references)

@@ -16,6 +16,9 @@ Tree: TypeAlias = Any
 Check: TypeAlias = Callable[[str, Any], Any]
 """Takes a field's name and value. Returns the value to store, or raises."""
 
+AS_DEFINED: dict[type, dict[str, Any]] = {}
+"""The attributes that each of the library's own classes began with."""
+
 
 def field(*, static: bool = False, check: Check | None = None, **options: Any) -> Any:
     """Declare a field of a `Struct`.
@@ -62,6 +65,8 @@ class Struct:
             return self
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if cls.__module__.startswith("tdl."):
+            AS_DEFINED[cls] = dict(vars(cls))
 
     def __post_init__(self) -> None:
         for f in dataclasses.fields(self):
@@ -113,7 +118,7 @@ def graft(state: Tree, donor: Tree, part: str) -> Tree:
     """
 
     def merge(mine: Any, theirs: Any) -> Any:
-        names = _declared(mine, part)
+        names = declared(mine, part)
         if not names:
             return mine
         mine = mine.settled() if hasattr(mine, "settled") else mine
@@ -124,9 +129,10 @@ def graft(state: Tree, donor: Tree, part: str) -> Tree:
             for (path, child), other in zip(children, structure.flatten_up_to(theirs), strict=True)
         )
 
-    return jax.tree.map(merge, state, donor, is_leaf=lambda x: bool(_declared(x, part)))
+    return jax.tree.map(merge, state, donor, is_leaf=lambda x: bool(declared(x, part)))
 
 
-def _declared(node: Any, part: str) -> tuple[str, ...]:
+def declared(node: Any, part: str) -> tuple[str, ...]:
+    """The fields that a state's class lists as `part`."""
     names = getattr(type(node), part, ())
     return names if isinstance(names, tuple) else ()

@@ -10,6 +10,7 @@ from tdl.core import Array, Record, Tree
 from tdl.core.random import Streams
 from tdl.core.sums import Sum
 from tdl.loop import scoring
+from tdl.loop.ranges import HIGHEST, Highest
 
 
 class World(NamedTuple):
@@ -44,7 +45,12 @@ class Carry(NamedTuple):
     tally: Tally
     row: Array  # rows finished
     diverged: Array
+    highest: Highest
     table: Record  # [rows] for each measure
+
+    @property
+    def results(self) -> Record:
+        return Record(self.table, diverged=self.diverged, **{HIGHEST: self.highest})
 
 
 class Budget(NamedTuple):

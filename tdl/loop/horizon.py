@@ -1,7 +1,7 @@
 """How long a run lasts, and how its measures divide it into rows."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 from tdl.core import Agent, Env, checks
 
@@ -15,6 +15,9 @@ class Horizon:
     episodes: int | None
     steps: int | None
     every: int
+
+    cuts_last_step: ClassVar[bool] = True
+    """Whether the last of `steps` is a time limit, for an agent that cannot stop elsewhere."""
 
     @classmethod
     def of(cls, episodes: int | None, steps: int | None, every: int | None) -> "Horizon":

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl.agents.horde import Horde
+from tdl.agents.horde import for_predictions
 from tdl.buffers import repeat_while, row, with_row
 from tdl.core import (
     Agent,
@@ -31,7 +31,8 @@ from tdl.loop import measures, scoring
 from tdl.loop.carry import Budget, Carry, Tally, World, firm, like
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures
-from tdl.loop.resuming import between_episodes
+from tdl.loop.ranges import Highest
+from tdl.loop.resuming import between_episodes, can_stop_anywhere
 from tdl.loop.truth import Truth, root_mean_square
 
 
@@ -62,11 +63,7 @@ class Loop(Struct):
         """The carry before the first step. `learner` is an agent's state to go on from."""
         streams = Streams.of(key)
         fresh = guards.init(self._agent, key_at(streams.init), self.env.spec)
-        if learner is None:
-            learner = fresh
-        else:
-            key = key_at(streams.update)
-            learner = between_episodes(self._agent, self.env.spec, learner, fresh, key)
+        learner = fresh if learner is None else between_episodes(self._agent, learner, fresh)
         world = self._begin(streams, learner, jnp.int32(0), self.env.reset)
         keys = measures.info_keys(self.measures, self.horizon)
         scored = isinstance(self.env, Playback) and set(keys) & set(self.env.measures)
@@ -77,7 +74,9 @@ class Loop(Struct):
             sums = {key: Sum.zero(info[key].shape) for key in keys}
         score = scoring.Score.zero(self._reward_shape) if scored else None
         tally = Tally(zero, zero, world.rewards, world.rewards, sums, score)
-        carry = Carry(streams, learner, world, tally, zero, jnp.bool_(False), Record())
+        # Recorded steps have been checked already.
+        highest = Highest.zero(Spec() if isinstance(self.env, Playback) else self.env.spec)
+        carry = Carry(streams, learner, world, tally, zero, jnp.bool_(False), highest, Record())
         _, example = jax.eval_shape(self._measure, carry._replace(tally=self._score(carry)))
         table = jax.tree.map(lambda x: jnp.zeros((self.horizon.rows, *x.shape), x.dtype), example)
         return jax.tree.map(firm, carry._replace(table=table))
@@ -88,16 +87,21 @@ class Loop(Struct):
         Also returns the measures, of which the first `carry.row` rows are filled.
         """
         if budget is not None:
+            unfinished = carry.row < self.horizon.rows
             carry = lax.fori_loop(
                 budget.first, budget.stop, lambda i, c: self._row(c, i, budget.steps), carry
             )
+            if self.horizon.steps:
+                carry = when(unfinished & (carry.row == self.horizon.rows), self._finish, carry)
         else:
             # Static counts make scans, through which reverse-mode derivatives pass.
             full, rest = divmod(self.horizon.steps or self.horizon.rows, self.horizon.every)
             carry = lax.fori_loop(0, full, lambda i, c: self._whole_row(c, i), carry)
             if rest:
                 carry = self._whole_row(carry, full, rest)
-        return carry, Record(carry.table, diverged=carry.diverged)
+            if self.horizon.steps:
+                carry = self._finish(carry)
+        return carry, carry.results
 
     @property
     def _reward_shape(self) -> tuple[int, ...]:
@@ -105,9 +109,23 @@ class Loop(Struct):
 
     @property
     def _agent(self) -> Agent[Any]:
-        """The agent, or a copy of it for each of many predictions."""
-        many = self._reward_shape and not isinstance(self.agent, Horde)
-        return Horde(self.agent) if many else self.agent
+        return for_predictions(self.agent, self.env.spec)
+
+    def _cuts(self, learner: Tree) -> bool:
+        """Whether the agent is shown the run's last step as a time limit."""
+        wanted = self.horizon.steps is not None and self.horizon.cuts_last_step
+        return wanted and not can_stop_anywhere(self._agent, learner)
+
+    def _finish(self, carry: Carry) -> Carry:
+        """What is due after the last of `steps`, which may lie inside an episode."""
+        if self._cuts(carry.learner) and self._agent.has_episode_work:
+            carry = carry._replace(
+                learner=when(carry.world.t > 0, self._end_episode, carry.learner)
+            )
+        return carry
+
+    def _end_episode(self, learner: Tree) -> Tree:
+        return like(learner, guards.end_episode(self._agent, learner))
 
     def _whole_row(self, carry: Carry, index: Any, steps: int | None = None) -> Carry:
         table, carry = carry.table, carry._replace(table=Record())
@@ -156,14 +174,22 @@ class Loop(Struct):
         return repeat_while(lambda c: ~c.world.over & allowed(c), self._step, carry)
 
     def _step(self, carry: Carry) -> Carry:
-        learner, (world, reward), info = self._interact(carry.streams, carry.learner, carry.world)
+        cut = None
+        if self._cuts(carry.learner):
+            cut = carry.row * self.horizon.every + carry.tally.steps + 1 == self.horizon.steps
+        learner, (world, step), info = self._interact(
+            carry.streams, carry.learner, carry.world, cut
+        )
         tally = self._score(carry)._replace(
             steps=carry.tally.steps + 1,
             info={key: total.add(info[key]) for key, total in carry.tally.info.items()},
         )
         if self.horizon.steps:  # An episode's rewards are summed in the world.
-            tally = tally._replace(rewards=tally.rewards.add(reward))
-        return like(carry, carry._replace(learner=learner, world=world, tally=tally))
+            tally = tally._replace(rewards=tally.rewards.add(step.reward))
+        highest = carry.highest.add(step)
+        return like(
+            carry, carry._replace(learner=learner, world=world, tally=tally, highest=highest)
+        )
 
     def _score(self, carry: Carry) -> Tally:
         """The tally with the prediction for the coming step, made before the agent sees it."""
@@ -174,8 +200,8 @@ class Loop(Struct):
         return carry.tally._replace(score=carry.tally.score.add(estimate, realised))
 
     def _interact(
-        self, streams: Streams, learner: Tree, world: World
-    ) -> tuple[Tree, tuple[World, Array], Info]:
+        self, streams: Streams, learner: Tree, world: World, cut: Any = None
+    ) -> tuple[Tree, tuple[World, Transition], Info]:
         if isinstance(self.env, Playback):
             step, _ = self.env.read(world.state)
             after = world._replace(
@@ -187,9 +213,11 @@ class Loop(Struct):
             )
         else:
             step, after = self._act(streams, learner, world)
+        if cut is not None:
+            step = step.replace(last=step.last | cut)
         key = key_at(streams.update, world.episode, world.t)
         learner, info = guards.learn(self._agent, "observe", learner, step, key)
-        return learner, (after, step.reward), info
+        return learner, (after, step), info
 
     def _act(self, streams: Streams, learner: Tree, world: World) -> tuple[Transition, World]:
         agent, env, now = self.agent, self.env, (world.episode, world.t)
@@ -231,8 +259,7 @@ class Loop(Struct):
 
     def _turn_over(self, carry: Carry) -> Carry:
         """End the episode that is over, and begin the next."""
-        learner = like(carry.learner, guards.end_episode(self._agent, carry.learner))
-        return self._restart(carry._replace(learner=learner), over=True)
+        return self._restart(carry._replace(learner=self._end_episode(carry.learner)), over=True)
 
     def _restart(self, carry: Carry, over: bool | None = None) -> Carry:
         """Count the episode and begin the next, if it is over."""
@@ -257,6 +284,7 @@ class Loop(Struct):
         tally, learner = carry.tally, carry.learner
         with guards.explained(self.agent, "predict"):
             finite = self._agent.is_finite(learner, carry.world.obs)
+        finite &= carry.highest.fits(self.env.spec)  # The only way to complain under jit.
         finite &= all_finite((tally.rewards if self.horizon.steps else tally.returns).total)
         known = {
             "reward": tally.rewards.total,

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Agent, Env, checks
+from tdl.core import Agent, Env, checks, guards
 from tdl.core.wording import describe
-from tdl.loop import trial
 
 
 def check_pair(agent: Any, env: Any) -> None:
@@ -18,7 +17,7 @@ def check_pair(agent: Any, env: Any) -> None:
     check_kind(env)
     if np.ndim(env.gamma):
         raise ValueError("gamma must be one number: for several, sweep the axis 'env.gamma'")
-    trial.try_once(env)
+    guards.spec_of(env)
 
 
 def check_lam(agent: Agent[Any], env: Env[Any]) -> None:

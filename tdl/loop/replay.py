@@ -7,7 +7,7 @@ import jax
 from tdl.agents.horde import Horde, HordeState
 from tdl.buffers import check_buffers
 from tdl.core import Agent, Array, Record, Transition, arguments, guards, logs
-from tdl.core.compiling import jit_loop
+from tdl.core.compiling import jit_current
 
 State = TypeVar("State")
 
@@ -46,7 +46,7 @@ def _for_many(agent: Agent[Any], state: Any, predictions: int) -> tuple[Horde, H
     return agent if isinstance(agent, Horde) else Horde(agent), state
 
 
-@jit_loop
+@jit_current
 def _replay(agent: Agent[Any], state: Any, transitions: Transition, key: Any) -> tuple[Any, Record]:
     keys = None if key is None else jax.random.split(key, len(transitions.last))
 

@@ -3,17 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
+
 from tdl import exact
 from tdl.buffers import check_buffers
-from tdl.core import Agent, Array, Env, Record, arguments
-from tdl.core.compiling import jit_loop
+from tdl.core import Agent, Array, Env, Record, arguments, checks
+from tdl.core.authorship import is_stock
+from tdl.core.compiling import jit_current
 from tdl.core.derivatives import forward_only
 from tdl.core.random import Streams, key_at
-from tdl.loop import truth
+from tdl.loop import trial, truth
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
 from tdl.loop.measures import Measure, choose, errors_in
 from tdl.loop.pairing import check_lam, check_pair
+from tdl.loop.ranges import HIGHEST
 
 State = TypeVar("State")
 
@@ -36,7 +41,7 @@ def run(
     Args:
         episodes, steps: How long to run. Give one of them.
         every: With `steps`, the length of a measured interval. By default there are about 100.
-        state: An agent's state to learn on from, in a new episode. If it stopped inside
+        state: An agent's state to learn on from, in a new episode. If a run stopped inside
             one, that ends as at a time limit.
         measures: What to record: built-in names, keys of `info`, or functions of the state.
 
@@ -66,11 +71,16 @@ def run(
                 raise
             named = choose(None, horizon, scored=False)
     loop = Loop(agent=agent, env=env, truth=known, horizon=horizon, measures=named)
-    results = _run(loop, key, state)
+    learned, table = _run(loop, key, state)
+    if not checks.is_traced(highest := table.pop(HIGHEST)):
+        highest.check(agent, env)
+    elif env.spec.states and not (checks.is_traced(env) or is_stock(env)):
+        with jax.core.eval_context():  # The run cannot raise, but a short walk beside it can.
+            trial.check_states(env, trial.walk(env, np.zeros(2, np.uint32)))
     if horizon.episodes or agent.has_episode_work:
-        results = forward_only(results)
-    check_buffers(results[0])
-    return results
+        learned, table = forward_only((learned, table))
+    check_buffers(learned)
+    return learned, table
 
 
 def problem(env: Env[Any], key: Array) -> Env[Any]:
@@ -78,7 +88,7 @@ def problem(env: Env[Any], key: Array) -> Env[Any]:
     return env.draw(key_at(Streams.of(key).problem)) if env.is_random else env
 
 
-@jit_loop
+@jit_current
 def _run(loop: Loop, key: Array, state: Any) -> tuple[Any, Record]:
     carry, table = loop.advance(loop.start(key, state))
     return carry.learner, table

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Array, Env, Outcome, Spec, checks, guards, when
+from tdl.core import Array, Env, Outcome, Spec, guards, when
+from tdl.core.compiling import jit_current
 from tdl.core.random import below, key_at, uniform
+from tdl.loop.ranges import bad_observation
 
 STEPS = 2000
-_tried: set[Any] = set()
 
 
 class Walk(NamedTuple):
@@ -21,7 +22,7 @@ class Walk(NamedTuple):
     outcome: Outcome  # with its discount filled in
 
 
-@jax.jit
+@jit_current
 def walk(env: Env[Any], stream: Array) -> Walk:
     """Act at random, across the ends of episodes. `stream` is two words, as in `Streams`."""
     env, spec = env.draw(key_at(stream, 3)), guards.spec_of(env)
@@ -70,20 +71,4 @@ def check_states(env: Env[Any], seen: Walk) -> None:
     assert states is not None
     numbers = np.append(seen.obs, np.asarray(after.obs)[~np.asarray(after.terminal, bool)])
     if (bad := numbers[(numbers < 0) | (numbers >= states)]).size:
-        raise ValueError(
-            f"{type(env).__name__} gave the observation {bad[0]}, but its spec has states={states}"
-            f": number them from 0 to {states - 1}, or raise states="
-        )
-
-
-def try_once(env: Env[Any]) -> None:
-    """`check_states`, the first time that a user's own kind of environment is run.
-
-    JAX clamps or drops an index that is out of range, and a check in the loop would slow each step.
-    """
-    if guards.spec_of(env).states is None or type(env).step.__module__.startswith("tdl."):
-        return
-    if (kind := jax.tree.structure(env)) not in _tried and not checks.is_traced(env):
-        with jax.core.eval_context():  # The caller may be under jit.
-            check_states(env, walk(env, np.zeros(2, np.uint32)))
-        _tried.add(kind)
+        raise bad_observation(env, bad[0])

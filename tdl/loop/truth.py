@@ -39,19 +39,27 @@ def solve(env: Env[Any], target: Target, action_values: bool, errors: tuple[str,
     `rms_error` weighs all that is not terminal alike. `value_error` weighs it by how often the
     target's behaviour is there, or else its policy; the optimal one shares its choice among ties.
     """
-    model = env.model()
-    assert model is not None
-    if target.optimal:
+    pi = None if target.optimal or target.policy is None else target.policy.table(env.spec)
+    weighs = target.behaviour is not None and "value_error" in errors
+    b = target.behaviour.table(env.spec) if weighs else None
+    return _solve_model(env.model(), target.optimal, pi, b, action_values, errors)
+
+
+@remembered
+def _solve_model(
+    model: Any, optimal: bool, pi: Any, b: Any, action_values: bool, errors: tuple[str, ...]
+) -> Truth:
+    """`solve`, from plain arrays. A user's unchanged model is thus built again, but not solved."""
+    if optimal:
         q = exact.q_star(model)
         best = np.isclose(q, q.max(1, keepdims=True), rtol=1e-9, atol=1e-12)
         pi = best / best.sum(1, keepdims=True)
     else:
-        uniform = np.full(model.rewards.shape, 1 / env.spec.actions)
-        pi = uniform if target.policy is None else target.policy.table(env.spec)
+        pi = np.full(model.rewards.shape, 1 / model.rewards.shape[1]) if pi is None else pi
         q = exact.q_pi(model, pi)
     weights = {"rms_error": np.broadcast_to(~model.terminal[:, None], q.shape)}
     if "value_error" in errors:
-        b = pi if target.behaviour is None else target.behaviour.table(env.spec)
+        b = pi if b is None else b
         weights["value_error"] = exact.stationary_distribution(model, b)[:, None] * b
     shares = {name: weights[name] / weights[name].sum() for name in errors}
     if action_values:

@@ -10,6 +10,7 @@ from jax import lax
 from tdl.agents.base import ValueState
 from tdl.buffers import row
 from tdl.core import Array, Info, Record, Spec, Struct, Transition, Tree, checks, field, graft
+from tdl.core.compiling import jit_current
 from tdl.core.derivatives import forward_only
 from tdl.core.random import key_at
 from tdl.planning.counts import Counts
@@ -114,7 +115,7 @@ def replan(
     return agent, _replan(agent, state, key, _steps(steps))
 
 
-@jax.jit
+@jit_current
 def _replan(agent: Planner, state: Any, key: Array, steps: Array) -> Any:
     first, second = jax.random.split(key)
     return agent.plan(agent._start_over(state, first), second, steps)

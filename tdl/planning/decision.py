@@ -108,6 +108,9 @@ class DecisionPlanner(Agent[DecisionState]):
     def end_episode(self, state: DecisionState) -> DecisionState:
         return state.replace(critic=self.critic and self.critic.end_episode(state.critic))
 
+    def owes_episode_work(self, state: DecisionState) -> Any:
+        return self.critic is not None and self.critic.owes_episode_work(state.critic)
+
     @property
     def has_episode_work(self) -> bool:
         return self._critic("has_episode_work")

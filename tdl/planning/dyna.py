@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -126,7 +127,7 @@ class Dyna(Planner, Wrapper[DynaState]):
 
         obs, tried = memory.recall(uniform_pairs(key_at(stream, RECALL), 1)[0])
         action, chance = self._choose(state.spec, learner, obs, stream, 0)
-        if getattr(agent, "action_values", False) and not agent.needs_behaviour_prob:
+        if self._learns_action_values(state.spec, learner) and not agent.needs_behaviour_prob:
             action = tried
         start = Dream(learner, obs, action, chance, jnp.int32(0), ~memory.knows(obs, action))
         end = repeat_while(lambda dream: ~dream.over, step, start)
@@ -138,14 +139,10 @@ class Dyna(Planner, Wrapper[DynaState]):
         action, chance = choose_action(self.agent, spec, learner, obs, key_at(stream, ACT, t))
         return jnp.asarray(action, spec.blank_action().dtype), chance
 
-    def predict(self, state: DynaState, obs: Array) -> Array:
-        return self.agent.predict(state.inner, obs)
-
-    def act(self, state: DynaState, obs: Array, key: Array) -> Array:
-        return self.agent.act(state.inner, obs, key)
-
-    def action_probability(self, state: DynaState, obs: Array, action: Array) -> Array:
-        return self.agent.action_probability(state.inner, obs, action)
+    def _learns_action_values(self, spec: Spec, learner: Tree) -> bool:
+        """`predict` gives either v(obs) or the vector q(obs, ·), whoever wrote or wrapped it."""
+        estimate = jax.eval_shape(lambda: self.agent.predict(learner, spec.blank_obs()))
+        return self.agent.predicts_values and estimate.ndim > 0
 
     def is_finite(self, state: DynaState, obs: Array) -> Array:
         sound = self.model.is_finite(state.model) | (state.planning_updates == 0)

@@ -1,7 +1,6 @@
 """One run of a sweep: its trained agent, and how well that does."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,12 +8,13 @@ import jax
 import numpy as np
 import xarray as xr
 
-from tdl.core import Agent, Array, Env, Info, Record, Spec, Target, Transition, checks
+from tdl.agents.frozen import Frozen
+from tdl.agents.horde import for_predictions
+from tdl.core import Agent, Array, Env, Record, checks, memo
 from tdl.core.random import seed_key
 from tdl.loop import problem, run
-from tdl.loop.measures import HIGHER_IS_BETTER, PER_EPISODE
-from tdl.loop.truth import ERRORS
-from tdl.sweeps import grid, states
+from tdl.loop.pairing import check_pair
+from tdl.sweeps import grid, repeat, states
 from tdl.sweeps.paths import AGENT, Setup
 
 
@@ -24,6 +24,7 @@ class Trained(NamedTuple):
     state: Any
 
 
+@memo.one_call()
 def trained(
     agent: Agent[Any] | grid.Agents,
     env: Env[Any],
@@ -32,7 +33,7 @@ def trained(
 ) -> Trained:
     """The agent of one run of a sweep, and what it had learned by the end.
 
-    A sweep with `keep_state=True` has that very state. Otherwise the run is repeated alone.
+    A sweep with `keep_state=True` has that very state. Otherwise the run is repeated exactly.
 
     Args:
         agent, env: As the sweep was given them.
@@ -49,70 +50,30 @@ def trained(
         if name not in cell.coords or cell[name].size != 1:
             raise ValueError(f"the cell must have one {name}: pick it with .sel({name}=...)")
         values |= {path: cell[path or name].item() for path in paths}
-    key, changes = seed_key(values.pop("seed")), values | dict(objects or {})
+    seed = values.pop("seed")
+    key, changes = seed_key(seed), values | dict(objects or {})
     if AGENT in changes:
         named = grid.agent_dimension(agent)
         by_name = dict(zip(named.coordinates.tolist(), named.columns[AGENT], strict=True))
         changes[AGENT] = by_name[checks.one_of(*by_name)("agent", changes[AGENT])]
     chosen, env = grid.apply(Setup(changes.get(AGENT, agent), env), changes)
     task = problem(env, key)
+    if not cell.get("finished", np.True_).all():
+        raise ValueError("this run has not finished")
+    learner = for_predictions(chosen, task.spec)
+    like = jax.eval_shape(lambda: learner.init(key, task.spec))
     if states.STATE in cell:
-        if not cell.get("finished", np.True_).all():
-            raise ValueError("this run has not finished")
-        like = jax.eval_shape(lambda: chosen.init(key, task.spec))
-        return Trained(chosen, task, states.unpack(cell[states.STATE].values.ravel(), like))
-    horizon = {"steps": given["steps"], "every": given["every"]} if given["steps"] else {}
-    state, measured = run(chosen, env, key, episodes=given["episodes"], **horizon)
-    if not given["reduce"]:
-        _compare(measured, cell)
-    return Trained(chosen, task, state)
-
-
-def _compare(measured: Record, cell: xr.Dataset) -> None:
-    for name in (*PER_EPISODE, *HIGHER_IS_BETTER, *ERRORS):
-        if name in measured and name in cell and cell[name].size == measured[name].size:
-            old = cell[name].values.ravel()
-            if not np.allclose(measured[name], old, rtol=1e-3, atol=1e-5, equal_nan=True):
-                warnings.warn(
-                    f"repeated alone, this run has another {name} than in the sweep, as it may "
-                    "once rounding changes a choice: keep_state=True keeps the sweep's own state",
-                    stacklevel=3,
-                )
-                return
-
-
-class Frozen(Agent[Any]):
-    """An agent that acts and predicts as another does, and learns nothing."""
-
-    agent: Agent[Any]
-
-    def init(self, key: Array, spec: Spec) -> Any:
-        return self.agent.init(key, spec)
-
-    def predict(self, state: Any, obs: Array) -> Array:
-        return self.agent.predict(state, obs)
-
-    def act(self, state: Any, obs: Array, key: Array) -> Array:
-        return self.agent.act(state, obs, key)
-
-    def update(self, state: Any, step: Transition, key: Array) -> tuple[Any, Info]:
-        return state, {}
-
-    def is_finite(self, state: Any, obs: Array) -> Array:
-        return self.agent.is_finite(state, obs)
-
-    @property
-    def acts(self) -> bool:
-        return self.agent.acts
-
-    @property
-    def target(self) -> Target | None:
-        return self.agent.target
+        row = cell[states.STATE].values.ravel()
+    else:
+        row = repeat.final_state(Setup(chosen, env), seed, cell)
+    return Trained(learner, task, states.unpack(row, like))
 
 
 def evaluate(agent: Agent[Any], env: Env[Any], state: Any, key: Array, **options: Any) -> Record:
     """The measures of an agent that acts from `state` without learning.
 
-    It explores as its policy says. The options are those of `tdl.run`, such as `episodes=`.
+    It explores as its policy says, and what its state declares as its `trajectory`, such as a
+    recurrent network's memory, moves on. The options are those of `tdl.run`, such as `episodes=`.
     """
-    return run(Frozen(agent=agent), env, key, state=state, **options)[1]
+    check_pair(agent, env)
+    return run(Frozen(agent), env, key, state=state, **options)[1]

@@ -4,6 +4,7 @@
     plan-K/plan.json                the experiment, its grid so far, and the parts that call K added
     plan-K/P-B.npz                  the chunk of block B of part P
     plan-K/P-B.checkpoint.npz       the carry of that block, while it is unfinished
+    plan-K/P.code-N.json            the Nth change of code that was found to leave part P as it is
 
 Files appear whole, by renaming. Only the first process to write plan K succeeds, and whoever writes
 a chunk writes the same results, so processes share a directory without locks.
@@ -15,7 +16,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,14 @@ from tdl.sweeps import files, netcdf
 from tdl.sweeps.blocks import Block
 from tdl.sweeps.files import Arrays
 
-FORMAT = 1
+FORMAT = 2
+"""Of a new directory. An older one keeps its own: see `upgrade`."""
 STALE_SECONDS = 3600
 """A temporary file this old was left by a process that died."""
+
+
+class Damaged(ValueError):
+    """A plan cannot be read, or is not the one that result.nc came from."""
 
 
 class Directory:
@@ -46,12 +52,13 @@ class Directory:
             file = self._folder(number) / "plan.json"
             try:
                 plan = json.loads(file.read_bytes())
-                version = plan["format_version"]
+                if (version := plan["format_version"]) == FORMAT:
+                    _ = plan["configuration"], plan["grid"], plan["parts"]
             except (ValueError, KeyError, TypeError, FileNotFoundError):
-                raise ValueError(f"{file} is damaged or gone: restore it, or start anew") from None
-            if version != FORMAT:
+                raise Damaged(f"{file} is damaged or gone: restore it, or start anew") from None
+            if version not in range(1, FORMAT + 1):
                 raise ValueError(
-                    f"{self.path} is in format {version}, and this tdl reads format {FORMAT}: "
+                    f"{self.path} is in format {version}, and this tdl reads up to {FORMAT}: "
                     "use the version that wrote it"
                 )
             plans.append(plan)
@@ -65,7 +72,7 @@ class Directory:
             try:
                 partial.mkdir(parents=True)
                 with files.atomic(partial / "plan.json") as file:
-                    file.write(json.dumps({"format_version": FORMAT} | plan).encode())
+                    file.write(json.dumps(plan).encode())
                 partial.rename(folder)  # This fails if the folder is there, as it is never empty.
             except OSError:
                 if not (folder / "plan.json").exists():
@@ -73,24 +80,16 @@ class Directory:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def parts(self, plans: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], "Chunks"]]:
-        """Each part's record, and its files."""
+    def parts(self, plans: list[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any], "Chunks"]]:
+        """The number of each part's plan, its record, and its files."""
         for number, plan in enumerate(plans):
             for index, record in enumerate(plan["parts"]):
                 token = hashlib.sha256(json.dumps([plan["configuration"], record]).encode())
-                yield record, Chunks(self._folder(number), index, token.hexdigest())
+                yield number, record, Chunks(self._folder(number), index, token.hexdigest())
 
-    def has_result(self, attrs: dict[str, Any]) -> bool:
-        """Whether result.nc is whole, and is of as many plans and runs as these attributes say."""
-        try:
-            with xr.open_dataset(self.result, engine="h5netcdf") as old:
-                return all(old.attrs.get(k) == attrs[k] for k in ("plans", "missing_runs"))
-        except (OSError, ValueError):
-            return False
-
-    def write_result(self, dataset: xr.Dataset) -> None:
+    def write_result(self, dataset: xr.Dataset, unless: Callable[[], bool]) -> None:
         with writing(self.path):
-            netcdf.write(dataset, self.result)
+            netcdf.write(dataset, self.result, unless)
 
     def tidy(self) -> None:
         for file in [*self.path.glob(".result.nc.*.tmp"), *self.path.glob("plan-*/.*.tmp")]:
@@ -106,26 +105,46 @@ class Chunks:
     """The files of one part.
 
     Attributes:
-        program: Of the code now running. A carry means nothing to any other program.
+        backup: Gives a block's chunk from elsewhere, or None.
     """
 
     def __init__(self, folder: Path, index: int, token: str) -> None:
         self.folder, self.index, self.token = folder, index, token
-        self.program, self.written = "", False
+        self.backup: Callable[[Block], Arrays | None] = lambda block: None
 
     def read(self, block: Block) -> Arrays | None:
-        """A finished chunk. A damaged one counts as unfinished."""
-        return files.read_arrays(self._path(block), f"{self.token} {block.number}")
+        """A finished chunk. A damaged one with no backup counts as unfinished."""
+        chunk = files.read_arrays(self._path(block), f"{self.token} {block.number}")
+        return self.backup(block) if chunk is None else chunk
 
     def write(self, block: Block, chunk: Arrays) -> None:
         with writing(self.folder.parent):
             files.write_arrays(self._path(block), chunk, f"{self.token} {block.number}")
             self._path(block, ".checkpoint").unlink(missing_ok=True)
-        self.written = True
 
-    def checkpoint(self, block: Block, engine: str, seconds: float) -> "Checkpoint":
-        token = f"{self.token} {block.number} {engine} {self.program} {tdl.__version__}"
+    def editions(self) -> list[dict[str, Any]]:
+        """The changes of code that were accepted, oldest first."""
+        editions: list[dict[str, Any]] = []
+        while (file := self._edition(len(editions))).exists():
+            try:
+                editions.append(json.loads(file.read_bytes()))
+            except ValueError:
+                raise Damaged(f"{file} is damaged: restore it, or start anew") from None
+        return editions
+
+    def add_edition(self, edition: dict[str, Any]) -> None:
+        editions = self.editions()
+        if edition not in editions[-1:]:  # Another shard may have got there first.
+            with writing(self.folder.parent), files.atomic(self._edition(len(editions))) as file:
+                file.write(json.dumps(edition).encode())
+
+    def checkpoint(self, block: Block, maker: str, seconds: float) -> "Checkpoint":
+        """`maker` names the engine and the program, since a carry means nothing to any other."""
+        token = f"{self.token} {block.number} {maker} {tdl.__version__}"
         return Checkpoint(self._path(block, ".checkpoint"), token, seconds)
+
+    def _edition(self, number: int) -> Path:
+        return self.folder / f"{self.index}.code-{number}.json"
 
     def _path(self, block: Block, kind: str = "") -> Path:
         return self.folder / f"{self.index}-{block.number}{kind}.npz"

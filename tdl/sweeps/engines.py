@@ -1,7 +1,6 @@
 """The engines: two ways to run one `Loop` on a block of the grid."""
 
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -14,13 +13,10 @@ import numpy as np
 
 from tdl import fuse
 from tdl.core import Record
-from tdl.core.compiling import IN_PLACE, jit_loop
-from tdl.core.memo import remembered_by_shapes
 from tdl.fuse.cpu import cores
 from tdl.loop import Budget, Carry
-from tdl.sweeps import jobs, xla
 from tdl.sweeps.grid import extent, lift
-from tdl.sweeps.jobs import Footprint, Job
+from tdl.sweeps.jobs import Footprint, Job, Program
 from tdl.sweeps.states import STATE, size_in_bytes
 from tdl.sweeps.threads import Stopped
 
@@ -45,8 +41,8 @@ class Engine:
     piece_seconds = 0.1, 0.5
     """A piece is long enough to hide the cost of a call, and short enough for Ctrl-C."""
 
-    def __init__(self, rank: int, device: Any = None, *, keep_state: bool = False) -> None:
-        self.rank, self.keep_state = rank, keep_state
+    def __init__(self, program: Program, rank: int, device: Any = None) -> None:
+        self.program, self.rank, self.keep_state = program, rank, program.example.keep_state
         self.device = device or jax.local_devices()[0]
         self.on_cpu = self.device.platform == "cpu"
         self._compiling = threading.Lock()
@@ -87,6 +83,7 @@ class Engine:
             stop, began = min(first + span, horizon.rows), time.perf_counter()
             carry = self.advance(job, carry, Budget(*map(np.int32, (first, stop, steps))))
             first = int(np.asarray(carry.row).min())
+            carry.highest.check(job.loop.agent, job.loop.env)
             seconds = time.perf_counter() - began
             # The pieces' sizes change nothing in the results, so they can follow the clock.
             if seconds < self.piece_seconds[0]:
@@ -97,7 +94,7 @@ class Engine:
                 within = np.asarray(carry.tally.steps).min() / horizon.every if horizon.steps else 0
                 _pause(carry, (first + float(within)) / horizon.rows, report, checkpoint)
         state = {STATE: carry.learner} if self.keep_state else {}
-        return jax.device_get(Record(carry.table, diverged=carry.diverged, **state))
+        return jax.device_get(Record(carry.results, **state))
 
 
 def _pause(carry: Carry, share: float, report: Report, checkpoint: "Checkpoint | None") -> None:
@@ -119,8 +116,8 @@ class XLA(Engine):
 
     name = "xla"
 
-    def __init__(self, rank: int, device: Any = None, *, keep_state: bool = False) -> None:
-        super().__init__(rank, device, keep_state=keep_state)
+    def __init__(self, program: Program, rank: int, device: Any = None) -> None:
+        super().__init__(program, rank, device)
         self._compiled: set[Any] = set()
 
     def most_runs(self, run: Footprint) -> int:
@@ -142,12 +139,12 @@ class XLA(Engine):
         return moved(super().run(moved(job, seeds, 0), report, checkpoint), 0, seeds)
 
     def start(self, job: Job) -> Carry:
-        with self._first(_xla_start):
-            return _xla_start(job, self.rank)
+        with self._first(self.program.start_grid):
+            return self.program.start_grid(job, self.rank)
 
     def advance(self, job: Job, carry: Carry, budget: Budget) -> Carry:
-        with self._first(_xla_advance):
-            return _xla_advance(job, carry, lift(budget, self.rank), self.rank)
+        with self._first(self.program.advance_grid):
+            return self.program.advance_grid(job, carry, lift(budget, self.rank), self.rank)
 
     @contextlib.contextmanager
     def _first(self, function: Any) -> Iterator[None]:
@@ -173,8 +170,8 @@ class Fused(Engine):
     layout: fuse.Layout | None = None
     long = False
 
-    def __init__(self, rank: int, device: Any = None, *, keep_state: bool = False) -> None:
-        super().__init__(rank, device, keep_state=keep_state)
+    def __init__(self, program: Program, rank: int, device: Any = None) -> None:
+        super().__init__(program, rank, device)
         self._maps: dict[Any, Any] = {}
 
     def most_runs(self, run: Footprint) -> int:
@@ -211,7 +208,7 @@ class Fused(Engine):
         return super().run(job, report, checkpoint)
 
     def whole(self, job: Job) -> fuse.GridMap:
-        whole = self._map(jobs.whole_with_state if self.keep_state else jobs.whole, job)
+        whole = self._map(self.program.whole, job)
         self.layout = whole.layout
         return whole
 
@@ -237,12 +234,12 @@ class Fused(Engine):
             if key not in self._maps:
                 self.whole(job)  # The pieces follow its layout.
                 budget = lift(Budget(*np.zeros(3, np.int32)), self.rank)
-                begin = self._map(jobs.begin, job)
+                begin = self._map(self.program.begin, job)
                 shapes, wider = None, begin.results
                 while wider != shapes:  # Until the carry varies over all that it depends on.
                     shapes = wider
                     carry = jax.tree.unflatten(begin.program.structure, shapes)
-                    go_on = self._map(jobs.advance, job, carry, budget)
+                    go_on = self._map(self.program.advance, job, carry, budget)
                     wider = list(map(_wider, shapes, go_on.results))
                 begin.compile()
                 go_on.compile()
@@ -265,8 +262,10 @@ class _TooLong(Exception):
     pass
 
 
-def select(wanted: str, job: Job, device: Any, *, by_size: bool) -> tuple[type[Engine], str]:
-    """The engine for jobs like this one cell, and why "auto" took XLA, if it did.
+def select(
+    wanted: str, program: Program, device: Any, *, by_size: bool
+) -> tuple[type[Engine], str]:
+    """The engine for a program, and why "auto" took XLA, if it did.
 
     Unless `by_size` is set, it takes XLA only where it must.
     """
@@ -274,7 +273,7 @@ def select(wanted: str, job: Job, device: Any, *, by_size: bool) -> tuple[type[E
         return XLA, ""
     try:
         fuse.check_device(device, proven=wanted == "auto")
-        unsupported, product = _survey(job)
+        unsupported, product = program.survey
         if unsupported:
             raise fuse.Unsupported(unsupported)
     except fuse.Unsupported as error:
@@ -284,22 +283,3 @@ def select(wanted: str, job: Job, device: Any, *, by_size: bool) -> tuple[type[E
     if by_size and wanted == "auto" and product >= LARGE_PRODUCT:
         return XLA, f"XLA is faster at matrix products of {product:,} multiplications"
     return Fused, ""
-
-
-@remembered_by_shapes
-def _survey(job: Job) -> tuple[str, int]:
-    """Why the fused engine cannot run a job, or else the size of its largest matrix product."""
-    try:
-        return "", fuse.trace(jobs.whole, [job]).largest_matrix_product
-    except fuse.Unsupported as error:
-        return str(error), 0
-
-
-@functools.partial(jax.jit, static_argnames="rank")
-def _xla_start(job: Job, rank: int) -> Carry:
-    return xla.grid_map(jobs.begin, rank, xla.grid_shapes(jobs.any_progress, rank, job), job)
-
-
-@functools.partial(jit_loop, tuning=IN_PLACE, static_argnames="rank", donate_argnames="carry")
-def _xla_advance(job: Job, carry: Carry, budget: Budget, rank: int) -> Carry:
-    return xla.grid_map(jobs.advance, rank, carry, job, carry, budget)

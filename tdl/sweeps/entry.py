@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from tdl.core import Agent, Env, checks
+from tdl.core import Agent, Env, checks, memo
 from tdl.loop import Horizon
 from tdl.loop.measures import Measure
 from tdl.loop.pairing import check_pair
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
+@memo.one_call()
 def sweep(
     agent: Agent[Any] | grid.Agents,
     env: Env[Any],
@@ -38,6 +39,7 @@ def sweep(
     engine: str = "auto",
     progress: Wanted = None,
     out: str | os.PathLike | None = None,
+    same_code: bool = False,
     shard: str | tuple[int, int] | None = None,
     checkpoint_seconds: float = 60,
     devices: Sequence[Any] | None = None,
@@ -57,6 +59,8 @@ def sweep(
         progress: By default it shows after two seconds. True shows it at once and False never.
             A function is called with the runs done so far and their total.
         out: A directory that keeps what is finished. The same call resumes from it.
+        same_code: Vouch that an edit changes none of the results in `out`. A sample of them is
+            checked, and the result records it.
         shard: "I/N" or (I, N): compute only this share of the chunks in `out`.
         checkpoint_seconds: How often long runs are saved to `out`.
         devices: The local devices to use. By default it is every device of every host.
@@ -82,6 +86,7 @@ def sweep(
         dims, check_seeds(seeds), Horizon.of(episodes, steps, every), Reduction.of(reduce)
     )
     keep_state = bool(checks.flag("keep_state", keep_state))
+    same_code = bool(checks.flag("same_code", same_code))
     request = Request(Setup(agents[0], env), frame, measures, keep_state)
     means = Means(
         engine=checks.one_of(*engines.ENGINES)("engine", engine),
@@ -95,11 +100,11 @@ def sweep(
     if out is not None:
         from tdl.sweeps.stored import Stored
 
-        return Stored(out, request, means).run(works, progress)
+        return Stored(out, request, means, same_code=same_code).run(works, progress)
     parts = [
         plan.Part(
             work,
-            plan.make(work, means, keep_state=keep_state, stored=False),
+            plan.make(work, means, stored=False),
             (*work.variant.rows, range(len(frame.seeds))),
         )
         for work in works

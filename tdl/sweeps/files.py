@@ -5,7 +5,7 @@ import io
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -20,7 +20,7 @@ def temporary(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
+def atomic(path: Path, unless: Callable[[], bool] = bool) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete and on the disk."""
     partial = temporary(path)
     try:
@@ -28,7 +28,8 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if not unless():
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

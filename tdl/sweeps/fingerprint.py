@@ -4,24 +4,27 @@ Source text would be a poor witness. It changes with a comment, and stays the sa
 that it calls changes. The traced program has neither fault.
 """
 
+import functools
 import hashlib
-import re
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
 import jax
 import numpy as np
-from jaxlib.mlir import passmanager
 
 import tdl
 from tdl.core import Struct
-from tdl.sweeps import jobs
 from tdl.sweeps.work import Work
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "llvmlite", "numpy")
 
 
+class ClassName(str):
+    """A setting that is an object, which goes by its class."""
+
+
+@functools.cache
 def versions() -> dict[str, str]:
     """Of the libraries whose code becomes a part of a run."""
     found = (next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES)
@@ -41,7 +44,7 @@ def settings(work: Work) -> dict[str, Any]:
 def describe(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Code has no description beyond its type: the program stands for it."""
     if isinstance(value, Struct):
-        yield path, type(value).__name__
+        yield path, ClassName(type(value).__name__)
         for name, child in value.settings().items():
             yield from describe(child, f"{path}.{name}")
     elif value is None or isinstance(value, str | int | float):
@@ -67,54 +70,40 @@ def _is_number(x: Any) -> bool:
     return not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) and x.dtype.kind in "biuf"
 
 
-def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+def difference(
+    old: Mapping[str, Any], new: Mapping[str, Any], *, classes: bool = True
+) -> str | None:
     """The first entry that differs. One that only one side has is a change of code."""
     for name in old:
-        if name in new and old[name] != new[name]:
+        if name in new and old[name] != new[name] and (classes or type(new[name]) is not ClassName):
             return f"{name} is {old[name]!r} there, and {new[name]!r} here"
     return None
 
 
-def program(work: Work) -> str:
-    """A hash of one run's StableHLO, without dead code, names or addresses."""
-    traced = jax.jit(jobs.whole, keep_unused=True).trace(work.example)
-    module = traced.lower(lowering_platforms=("cpu",)).compiler_ir("stablehlo")
-    with module.context:
-        copy, text = module.operation.clone(), ""  # JAX keeps the original in a cache.
-        while text != (text := str(copy)):  # A pass leaves what only dead code has used.
-            passmanager.PassManager.parse("builtin.module(cse,symbol-dce)").run(copy)
-    text = re.sub(r' ?\{jax\.result_info = "[^"]*"\}|backend_config = "\d+"', "", text)
-    defined = re.findall(r'func\.func \w+ @("[^"]*"|[\w.$]+)', text)
-    numbers = {name: f"@{i}" for i, name in enumerate(defined)}
-    text = re.sub(r'@("[^"]*"|[\w.$]+)', lambda name: numbers.get(name[1], name[0]), text)
-    return hashlib.sha256(text.encode()).hexdigest()
+def edition(work: Work) -> dict[str, Any]:
+    """All that a variant's results depend on, but for its axes' values and its seeds."""
+    return {
+        "settings": settings(work),
+        "program": work.program.identity.digest,
+        "inputs": inputs(work),
+        "versions": versions(),
+    }
 
 
-def inputs(work: Work) -> list[list[float]]:
-    """A sketch of what the host computes for the first run, such as its problem and true values.
+def inputs(work: Work) -> dict[str, list[float]]:
+    """A sketch of what the host computes for each setting, such as its problem and true values.
 
     For each array it is a weighted sum, and the size of the rounding errors to forgive in that.
     """
-    ones, sketch = (1,) * work.rank, []
-    for leaf in jax.tree.leaves(work.job(tuple(map(slice, ones)), ones)):
+    shape, sketch = (*work.shape[:-1], 1), {}
+    for path, leaf in jax.tree.leaves_with_path(work.job(tuple(map(slice, shape)), shape)):
         x = np.nan_to_num(np.asarray(leaf, float).ravel(), posinf=1, neginf=-1)
-        sketch.append(
-            [float(x @ np.cos(np.arange(x.size))), 1e-5 * float(np.linalg.norm(x)) + 1e-12]
-        )
+        total, room = x @ np.cos(np.arange(x.size)), 1e-5 * np.linalg.norm(x) + 1e-12
+        sketch[jax.tree_util.keystr(path)] = [float(total), float(room)]
     return sketch
 
 
-def same_inputs(old: list[list[float]], new: list[list[float]]) -> bool:
-    pairs = zip(old, new, strict=True)
-    return len(old) == len(new) and all(abs(a[0] - b[0]) <= a[1] for a, b in pairs)
-
-
-def same_results(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> bool:
-    """Whether two chunks agree to rounding. A run on the edge of diverging magnifies that."""
-    for name, x in old.items():
-        if x.dtype.kind in "fib":
-            if name not in new or new[name].shape[-1] not in (1, x.shape[-1]):
-                return False
-            if np.isclose(x, new[name], rtol=1e-4, atol=1e-6, equal_nan=True).mean() < 0.999:
-                return False
-    return True
+def same_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether two editions of one program agree. An input that only one has goes unused."""
+    a, b = old["inputs"], new["inputs"]
+    return all(abs(a[path][0] - b[path][0]) <= a[path][1] for path in a.keys() & b.keys())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tdl import fuse
 from tdl.fuse.cpu import cores
-from tdl.sweeps import engines, jobs
+from tdl.sweeps import engines
 from tdl.sweeps.blocks import Numbers
 from tdl.sweeps.engines import Engine, Fused
 from tdl.sweeps.request import Means
@@ -42,12 +42,12 @@ class Part(NamedTuple):
     chunks: "Chunks | None" = None
 
 
-def make(work: Work, means: Means, *, keep_state: bool, stored: bool) -> Plan:
+def make(work: Work, means: Means, *, stored: bool) -> Plan:
     device = means.devices[0]
-    kind, reason = engines.select(means.engine, work.example, device, by_size=True)
+    kind, reason = engines.select(means.engine, work.program, device, by_size=True)
     if kind is engines.XLA:  # A misfit agent shows now, before another variant has run.
-        jobs.any_progress.eval_shape(work.example)
-    engine, runs = kind(work.rank, device, keep_state=keep_state), math.prod(work.shape)
+        work.program.check()
+    engine, runs = kind(work.program, work.rank, device), math.prod(work.shape)
     pieces = means.shard[1] * means.hosts * (1 if engine.on_cpu else len(means.devices))
     most = min(engine.most_runs(work.footprint), max(runs // pieces, 1))
     if kind is engines.XLA and engine.on_cpu and runs * work.footprint.state > 2**20:
@@ -73,15 +73,15 @@ def _layout(engine: Fused, work: Work, most: int) -> fuse.Layout:
     return engine.whole(work.job(tuple(map(slice, block)), block)).layout
 
 
-def engines_for(part: Part, means: Means, *, keep_state: bool) -> Sequence[Engine]:
+def engines_for(part: Part, means: Means) -> Sequence[Engine]:
     """An engine for each device, following the plan."""
     work, plan = part.work, part.plan
     if plan.engine == "xla":
-        return [engines.XLA(work.rank, d, keep_state=keep_state) for d in means.devices]
+        return [engines.XLA(work.program, work.rank, d) for d in means.devices]
     platform = means.devices[0].platform
     # JAX's CPU devices are one processor, all of which a kernel uses.
     devices = means.devices[:1] if platform == "cpu" else means.devices
-    fused = [Fused(work.rank, device, keep_state=keep_state) for device in devices]
+    fused = [Fused(work.program, work.rank, device) for device in devices]
     for engine in fused:
         engine.long = is_long(work)
         if plan.layout and plan.platform == platform:

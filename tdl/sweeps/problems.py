@@ -9,6 +9,7 @@ import numpy as np
 
 from tdl import exact
 from tdl.core import Env, Target, Tree
+from tdl.core.compiling import jit_current
 from tdl.core.random import seed_key
 from tdl.loop import problem, truth
 from tdl.sweeps.grid import cell, extent
@@ -49,7 +50,7 @@ def solve(
     return _tabulate(one, (envs, targets), rank)
 
 
-@jax.jit
+@jit_current
 def _draw_each(env: Env[Any], seeds: jax.Array) -> Env[Any]:
     # Not vmap, under which the rounding of a problem would depend on the other seeds.
     return jax.lax.map(lambda seed: problem(env, seed_key(seed)), seeds)

@@ -1,19 +1,23 @@
 """Axes and seeds in JSON's types, and the results that a directory holds."""
 
+import copy
+import functools
 import json
 import math
 import os
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from tdl.loop import Horizon
-from tdl.sweeps import grid, memory
-from tdl.sweeps.blocks import Numbers, as_array, blocks
-from tdl.sweeps.directory import FORMAT, Directory
+from tdl.sweeps import grid, memory, upgrade
+from tdl.sweeps.archive import Archive, runs_in
+from tdl.sweeps.blocks import Block, Numbers, as_array, blocks
+from tdl.sweeps.directory import Chunks, Damaged, Directory
+from tdl.sweeps.files import Arrays
 from tdl.sweeps.frame import Frame
 from tdl.sweeps.grid import Dimension
 from tdl.sweeps.labels import label
@@ -24,6 +28,8 @@ from tdl.sweeps.results import Results
 Row: TypeAlias = tuple[Hashable, ...]
 """A dimension's value for each of its paths. An object stands as a tuple of its label."""
 
+LOST = "result.nc has means over runs whose chunks are gone, which the calls that made them restore"
+
 
 class IncompleteWarning(UserWarning):
     """Some runs of a stored sweep have yet to finish."""
@@ -32,34 +38,107 @@ class IncompleteWarning(UserWarning):
 def load(directory: str | os.PathLike) -> xr.Dataset:
     """The results in a sweep's directory, finished or not. This needs none of the sweep's code.
 
-    The dataset spans every value and seed that the directory has been asked for. If runs are
-    missing there is a warning, `attrs["missing_runs"]` counts them, their measures are NaN, and
-    `finished` marks the others. Means over seeds are of the `runs` that have finished.
+    The dataset spans every value and seed that the directory has been asked for. Cells with no
+    run are NaN, and `finished` marks the others. If any of them were asked for there is a warning,
+    and `attrs["missing_runs"]` counts them. Means over seeds are of the `runs` that have finished.
+    What is gone or damaged is made up for by result.nc.
     """
     store = Directory(directory)
-    if not (plans := store.plans()):
+    archive = Archive(store.result)
+    try:
+        holdings = Holdings(store, archive)
+    except Damaged as error:
+        if not archive.attrs:
+            raise
+        if any(store.path.glob("plan-*")):
+            warnings.warn(f"{error}. This is result.nc alone", IncompleteWarning, 2)
+        return archive.dataset
+    if not holdings.plans:
         if store.result.is_file():
             return xr.load_dataset(store.result, engine="h5netcdf")
         raise FileNotFoundError(f"{directory} holds no sweep: give the directory that was its out=")
-    results = gather(store, plans, frame_of(plans[-1]), plans[-1]["grid"])
-    dataset = labelled(results, plans)
-    if results.missing:
-        warnings.warn(f"{directory}: {what_is_missing(dataset, results)}", IncompleteWarning, 2)
+    dataset, asked = holdings.everything()
+    if dataset.missing_runs and holdings.has_lost_runs():
+        if archive.plans < len(holdings.plans):
+            warnings.warn(f"{directory}: {LOST}. This is result.nc alone", IncompleteWarning, 2)
+        return archive.dataset
+    if dataset.missing_runs:
+        warnings.warn(f"{directory}: {_what_is_missing(dataset, asked)}", IncompleteWarning, 2)
     return dataset
 
 
-def gather(
-    store: Directory, plans: list[dict[str, Any]], frame: Frame, record: Mapping[str, Any]
-) -> Results:
-    """The stored chunks that fall within a frame, whose grid has this record."""
-    results, finder = Results(frame, partial=True), Finder(record)
-    for part, chunks in store.parts(plans):
-        for block in blocks(finder.places(part), part["plan"]["block"]):
-            if (chunk := chunks.read(block)) is not None:
-                if not results.arrays:
-                    _check_size(chunk, results.shape, store)
-                results.put(block.places, chunk)
-    return results
+class Holdings:
+    """The plans that a directory has now, and their chunks, with result.nc as a backup."""
+
+    def __init__(self, store: Directory, archive: Archive) -> None:
+        """The archive must be read first, or another process could put it ahead of the plans."""
+        self.store, self.archive, self.plans = store, archive, store.plans()
+        if archive.plans > len(self.plans):
+            raise Damaged(
+                f"{store.path} has a result.nc, but no plan to go on from: tdl.load opens it, and "
+                "more runs need another directory"
+            )
+        covered = self.plans[: archive.plans]
+        if covered and not archive.spans(frame_of(covered[-1]).coordinates()):
+            raise Damaged(f"{store.result} does not match the plans: move it away, or restore them")
+
+    def parts(self) -> Iterator[tuple[dict[str, Any], Chunks]]:
+        """Each part's record, and its files."""
+        covered = self.plans[: self.archive.plans]
+        finder = Finder(covered[-1]["grid"]) if covered else None
+        for number, record, chunks in self.store.parts(self.plans):
+            if finder and number < len(covered):
+                chunks.backup = functools.partial(self._backup, finder.places(record))
+            yield record, chunks
+
+    def gather(self, frame: Frame, record: Mapping[str, Any]) -> tuple[xr.Dataset, np.ndarray]:
+        """The chunks in a frame, whose grid has this record, and the runs asked of each cell."""
+        results, finder = Results(frame, partial=True), Finder(record)
+        asked = np.zeros(results.shape, int if results.reduced else bool)
+        for part, chunks in self.parts():
+            places = finder.places(part)
+            *settings, seeds = (rows[rows >= 0] for rows in places)
+            if results.reduced:
+                asked[np.ix_(*settings, np.zeros(1, int))] += len(seeds)
+            else:
+                asked[np.ix_(*settings, seeds)] = True
+            for block in blocks(places, part["plan"]["block"]):
+                if (chunk := chunks.read(block)) is not None:
+                    if not results.arrays:
+                        _check_size(chunk, results.shape, self.store)
+                    results.put(block.places, chunk)
+        unasked = math.prod(frame.shape) - int(asked.sum())
+        return self.labelled(results, unasked), asked[..., 0] if results.reduced else asked
+
+    def everything(self) -> tuple[xr.Dataset, np.ndarray]:
+        return self.gather(frame_of(self.plans[-1]), self.plans[-1]["grid"])
+
+    def has_lost_runs(self) -> bool:
+        """Whether result.nc has means over runs whose chunks are gone."""
+        if not self.archive.plans or "seed" not in self.plans[0]["configuration"]["reduce"]:
+            return False
+        then = copy.copy(self)
+        then.plans = self.plans[: self.archive.plans]
+        return bool((runs_in(then.everything()[0]) < self.archive.runs).any())
+
+    def labelled(self, results: Results, unasked: int = 0) -> xr.Dataset:
+        """The dataset, with what a reader who has no tdl needs to know about it."""
+        first, parts = self.plans[0], self.store.parts(self.plans)
+        configuration = first["configuration"] | {"settings": self.plans[-1]["settings"]}
+        changes = [
+            x["check"] | {"versions": x["versions"]} for *_, c in parts for x in c.editions()
+        ]
+        return results.dataset().assign_attrs(
+            format_version=first["format_version"],
+            configuration=json.dumps(configuration),
+            versions=json.dumps(first["versions"]),
+            plans=len(self.plans),
+            missing_runs=results.missing - unasked,
+            **({"code_changes": json.dumps(changes)} if changes else {}),
+        )
+
+    def _backup(self, places: Sequence[np.ndarray], block: Block) -> Arrays | None:
+        return self.archive.chunk([rows[cut] for rows, cut in zip(places, block.cut, strict=True)])
 
 
 def _check_size(chunk: Mapping[str, np.ndarray], shape: Sequence[int], store: Directory) -> None:
@@ -68,22 +147,8 @@ def _check_size(chunk: Mapping[str, np.ndarray], shape: Sequence[int], store: Di
     memory.require(each * math.prod(shape), f"the result in {store.path}", way_out)
 
 
-def labelled(results: Results, plans: list[dict[str, Any]]) -> xr.Dataset:
-    """The dataset, with what a reader who has no tdl needs to know about it."""
-    first = plans[0]
-    configuration = first["configuration"] | {"settings": plans[-1]["settings"]}
-    return results.dataset().assign_attrs(
-        format_version=FORMAT,
-        configuration=json.dumps(configuration),
-        versions=json.dumps(first["versions"]),
-        plans=len(plans),
-        missing_runs=results.missing,
-    )
-
-
-def what_is_missing(dataset: xr.Dataset, results: Results) -> str:
-    shape = results.frame.shape
-    lacking = dataset.runs < shape[-1] if results.reduced else ~dataset.finished
+def _what_is_missing(dataset: xr.Dataset, asked: np.ndarray) -> str:
+    lacking = dataset.diverged.copy(data=runs_in(dataset) < asked)
     places = []
     for name in lacking.dims:
         values = lacking[name].values[lacking.any([d for d in lacking.dims if d != name]).values]
@@ -91,7 +156,7 @@ def what_is_missing(dataset: xr.Dataset, results: Results) -> str:
             more = f" and {len(values) - 5:,} more" if len(values) > 5 else ""
             places.append(f"{name} {', '.join(map(label, values[:5]))}{more}")
     where = f", at {'; '.join(places)}" if places else ""
-    return f"{results.missing:,} of {math.prod(shape):,} runs are missing{where}"
+    return f"{dataset.missing_runs:,} of {asked.sum():,} runs are missing{where}"
 
 
 def frame_of(plan: dict[str, Any]) -> Frame:
@@ -102,6 +167,7 @@ def frame_of(plan: dict[str, Any]) -> Frame:
         columns = dict(zip(paths, zip(*labels, strict=True), strict=True))
         dims.append(grid.dimension(name, columns))
     horizon = Horizon(given["episodes"], given["steps"], given["every"])
+    horizon = upgrade.in_format(horizon, plan["format_version"])
     return Frame(dims, seeds_of(plan["grid"]), horizon, Reduction.of(given["reduce"]))
 
 

@@ -28,7 +28,14 @@ class Request(NamedTuple):
     def works(self, dims: Sequence[grid.Dimension], seeds: Numbers) -> list[Work]:
         """The work of each variant of a grid."""
         return [
-            Work(variant, seeds, self.frame.horizon, self.measures, self.frame.reduction)
+            Work(
+                variant,
+                seeds,
+                self.frame.horizon,
+                self.measures,
+                self.frame.reduction,
+                self.keep_state,
+            )
             for variant in grid.variants(self.setup, dims)
         ]
 

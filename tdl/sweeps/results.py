@@ -43,7 +43,8 @@ class Results:
             self.runs[index] += len(places[-1]) if self.reduced else True
         for name, values in chunk.items():
             if values.dtype.kind == "U":
-                self.note(**{name.removeprefix("note:"): values.item()})
+                for text in values.ravel().tolist():
+                    self.note(**{name.removeprefix("note:"): text})
                 continue
             for axis, keep in enumerate(wanted):
                 if values.shape[axis] > 1 and not keep.all():
@@ -79,6 +80,8 @@ class Results:
         frame = self.frame
         names = [dim.name for dim in frame.dims] + ["seed"] * (not self.reduced)
         attrs = {name: ", ".join(texts) for name, texts in self.notes.items()}
+        if "execution" in attrs:
+            attrs["execution"] = f"[{', '.join(sorted(self.notes['execution']))}]"
         variables = {}
         for name, (measure, values) in self._variables().items():
             dims = names + [frame.time] * (not frame.reduction.time and name != STATE)
@@ -106,6 +109,14 @@ class Results:
             mean, error = Moments.unstack(values.squeeze(axis)).estimates()
             variables |= {name: (name, mean), f"{name}_stderr": (name, error)}
         return variables | {name: (name, x.squeeze(axis)) for name, x in counts.items()}
+
+
+def notes_of(dataset: "xr.Dataset") -> dict[str, np.ndarray]:
+    """The notes of the chunks that a dataset was made from."""
+    plain = ("engine", "engine_reason", "questions", "target")
+    notes = {name: dataset.attrs[name].split(", ") for name in plain if name in dataset.attrs}
+    notes["execution"] = list(map(json.dumps, json.loads(dataset.attrs.get("execution", "[]"))))
+    return {f"note:{name}": np.array(texts, str) for name, texts in notes.items()}
 
 
 def _index(places: Sequence[np.ndarray]) -> tuple[Any, ...]:

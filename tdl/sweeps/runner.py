@@ -14,7 +14,8 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from tdl.sweeps import memory, plan, states, threads
+from tdl.loop.ranges import HIGHEST
+from tdl.sweeps import memory, plan, repeat, states, threads
 from tdl.sweeps.blocks import Block, blocks
 from tdl.sweeps.engines import Engine, Report
 from tdl.sweeps.files import Arrays
@@ -59,10 +60,9 @@ class Runner:
                         self.progress.add(block.runs, found="note:found" in chunk)
                         self._tick()
 
-    def recompute(self, part: Part, block: Block) -> Arrays:
-        """A block's chunk, without reading or writing any file."""
-        with contextlib.closing(self._chunks(part._replace(chunks=None), iter([block]))) as chunks:
-            return next(chunks)[1]
+    def recompute(self, part: Part, wanted: Sequence[Block]) -> Chunked:
+        """Some blocks' chunks, without reading or writing any file."""
+        return self._chunks(part._replace(chunks=None), iter(wanted))
 
     def _own(self, part: Part, offset: int) -> Iterator[Block]:
         index, count = self.means.shard
@@ -91,7 +91,7 @@ class Runner:
 
     def _chunks(self, part: Part, wanted: Iterator[Block]) -> Chunked:
         work, shape = part.work, part.plan.block
-        engines = plan.engines_for(part, self.means, keep_state=self.request.keep_state)
+        engines = plan.engines_for(part, self.means)
         # One block needs no threads, unless this one can import xarray while a kernel compiles.
         overlap = part.plan.engine == "fused" and "xarray" not in sys.modules
         if part.chunks is None and tuple(shape) == work.shape and not overlap:
@@ -148,8 +148,12 @@ class Runner:
     ) -> Arrays:
         work, stored = part.work, part.chunks
         seconds = self.means.checkpoint_seconds
-        checkpoint = stored.checkpoint(block, engine.name, seconds) if stored else None
+        checkpoint = None
+        if stored:
+            maker = f"{engine.name} {work.program.identity.digest}"
+            checkpoint = stored.checkpoint(block, maker, seconds)
         measured = engine.run(job, report, checkpoint)
+        measured.pop(HIGHEST).check(job.loop.agent, job.loop.env)
         self.under_way[block.number] = block.runs
         if states.STATE in measured:
             measured[states.STATE] = states.pack(measured[states.STATE], work.rank)
@@ -157,6 +161,7 @@ class Runner:
         chunk = {name: values[real] for name, values in measured.items()}
         chunk = self.request.frame.reduction.apply(chunk, block.sizes, work.weights)
         notes = {"engine": engine.name, "engine_reason": part.plan.reason} | work.notes
+        notes["execution"] = repeat.describe(work, job, engine, part.plan.block)
         chunk |= {f"note:{name}": np.array(text) for name, text in notes.items()}
         if stored:
             stored.write(block, chunk)

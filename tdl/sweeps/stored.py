@@ -1,6 +1,7 @@
 """A request, matched with what a directory holds already."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -8,12 +9,14 @@ import jax
 import numpy as np
 import xarray as xr
 
-from tdl.sweeps import engines, fingerprint, grid, plan, records, threads
-from tdl.sweeps.blocks import as_array, blocks
-from tdl.sweeps.directory import Chunks, Directory
+from tdl.sweeps import editions, engines, fingerprint, grid, plan, records, threads, upgrade
+from tdl.sweeps.archive import Archive, runs_in
+from tdl.sweeps.blocks import as_array
+from tdl.sweeps.directory import FORMAT, Directory
 from tdl.sweeps.paths import AGENT
 from tdl.sweeps.plan import Part, Plan
 from tdl.sweeps.progress import Wanted
+from tdl.sweeps.records import Holdings
 from tdl.sweeps.request import Means, Request
 from tdl.sweeps.results import Results
 from tdl.sweeps.runner import Runner
@@ -27,8 +30,13 @@ class Stored:
     variant, with a plan of its own. A request adds parts for the cells that none has.
     """
 
-    def __init__(self, path: str | os.PathLike, request: Request, means: Means) -> None:
-        self.store, self.request, self.means = Directory(path), request, means
+    def __init__(
+        self, path: str | os.PathLike, request: Request, means: Means, *, same_code: bool
+    ) -> None:
+        self.store, self.means, self.same_code = Directory(path), means, same_code
+        self.format = [*(p["format_version"] for p in self.store.plans()), FORMAT][0]
+        horizon = upgrade.in_format(request.frame.horizon, self.format)
+        self.request = request._replace(frame=request.frame._replace(horizon=horizon))
         frame = request.frame
         self.rows = [records.rows_of(dim) for dim in frame.dims]
         self.grid = records.record_of(self.rows, frame.seeds)
@@ -37,9 +45,7 @@ class Stored:
             "keep_state": request.keep_state,
             "float64": jax.enable_x64.value,
         }
-        self.versions = fingerprint.versions()
         self.objects: dict[tuple[str, Any], Any] = {}
-        self.programs: dict[Any, str] = {}
         for dim, rows in zip(frame.dims, self.rows, strict=True):
             if len(set(rows)) < len(rows):
                 raise ValueError(f"axis {dim.name!r} repeats a value, which out= cannot tell apart")
@@ -53,7 +59,7 @@ class Stored:
         for name in [*(d.name for d in frame.dims), *(n for w in works for n, _ in w.measures)]:
             if "/" in name:
                 raise ValueError(f"netCDF cannot hold the name {name!r}: rename it without a /")
-        parts = self._open(works)
+        parts = self._open(works, progress)
         store.tidy()
         sharded = self.means.shard[1] > 1
         results = Results(frame, partial=True)
@@ -61,28 +67,42 @@ class Stored:
             Runner(self.request, self.means, check).run(
                 parts, None if sharded else results, progress
             )
-        plans = store.plans()
-        if sharded:  # Whichever shard ends last finds every chunk.
-            results = records.gather(store, plans, frame, self.grid)
-        dataset = records.labelled(results, plans)
-        if not results.missing and (self.means.hosts == 1 or jax.process_index() == 0):
-            whole, everything = dataset, plans[-1]["grid"]
-            if everything != self.grid:
-                found = records.gather(store, plans, records.frame_of(plans[-1]), everything)
-                whole = records.labelled(found, plans)
-            changed = any(part.chunks and part.chunks.written for part in parts)
-            if changed or not store.has_result(whole.attrs):
-                store.write_result(whole)
+        holdings = self._holdings()
+        # Whichever shard ends last finds every chunk.
+        dataset = holdings.gather(frame, self.grid)[0] if sharded else holdings.labelled(results)
+        if not dataset.missing_runs and (self.means.hosts == 1 or jax.process_index() == 0):
+            is_all = holdings.plans[-1]["grid"] == self.grid
+            self._write_result(dataset if is_all else holdings.everything()[0], holdings)
         return dataset
 
-    def _open(self, works: Sequence[Work]) -> list[Part]:
+    def _holdings(self) -> Holdings:
+        return Holdings(self.store, Archive(self.store.result))
+
+    def _write_result(self, whole: xr.Dataset, holdings: Holdings) -> None:
+        """Replace result.nc, unless that would add nothing or lose something."""
+
+        def is_no_better(old: Archive) -> bool:
+            if not old.plans:
+                return False
+            gain = whole.plans - old.plans, runs_in(whole).sum() - old.runs.sum()
+            same_changes = old.attrs.get("code_changes") == whole.attrs.get("code_changes")
+            return min(gain) < 0 or (max(gain) == 0 and same_changes)
+
+        if whole.missing_runs and holdings.has_lost_runs():
+            message = f"{self.store.path}: {records.LOST}. Until then it stays as it is"
+            warnings.warn(message, records.IncompleteWarning, stacklevel=1)
+        elif not is_no_better(holdings.archive):
+            # Another process may write a fuller one meanwhile.
+            self.store.write_result(whole, lambda: is_no_better(Archive(self.store.result)))
+
+    def _open(self, works: Sequence[Work], progress: Wanted) -> list[Part]:
         """The parts that cover the request. If it does not belong, nothing is written."""
         store = self.store
         while True:
-            had_result, plans = store.result.exists(), store.plans()
-            if had_result and not plans:
+            had_result, holdings = store.result.exists(), self._holdings()
+            if had_result and not holdings.plans:
                 self._refuse("it has a result.nc, but no plan to go on from")
-            parts = self._stored_parts(plans)
+            plans, parts = holdings.plans, self._stored_parts(holdings, progress)
             boxes = [(*w.variant.rows, np.arange(w.shape[-1])) for w in works]
             for part in parts:
                 boxes = [rest for box in boxes for rest in _subtract(box, part.places)]
@@ -90,23 +110,25 @@ class Stored:
                 return parts
             new = [record for box in boxes for record in self._new_parts(box)]
             about = {
+                "format_version": self.format,
                 "configuration": self.configuration,
                 "settings": (plans[-1]["settings"] if plans else {}) | self._settings(),
-                "versions": self.versions,
+                "versions": fingerprint.versions(),
                 "grid": self._union(plans[-1]["grid"]) if plans else self.grid,
             }
             # Another process may get there first. Either way, the next turn reads what is there.
             store.add(len(plans), about | {"parts": new})
 
-    def _stored_parts(self, plans: list[dict[str, Any]]) -> list[Part]:
+    def _stored_parts(self, holdings: Holdings, progress: Wanted) -> list[Part]:
         """The stored parts that the request has cells in. All that can be rebuilt are checked."""
+        plans = holdings.plans
         if plans and (
             text := fingerprint.difference(plans[0]["configuration"], self.configuration)
         ):
             self._refuse(text)
-        parts = []
+        parts, accepted = [], []
         checked: dict[Any, bool] = {}
-        for record, chunks in self.store.parts(plans):
+        for record, chunks in holdings.parts():
             works, agent = self._rebuild(record), self._agent_of(record)
             if agent is None or (AGENT, agent) in self.objects:
                 checked[agent] = checked.get(agent) or bool(works)
@@ -116,7 +138,8 @@ class Stored:
                 self._refuse("its axes are split into programs in another way")
             places = self.finder.places(record)
             part = Part(works[0], self._plan_here(record, works[0]), places, chunks)
-            self._verify(record, part, chunks)
+            if edition := self._check_code(record, part, progress):
+                accepted.append((chunks, edition))
             if all(rows.max() >= 0 for rows in places):
                 if self.request.frame.reduction.seed and places[-1].min() < 0:
                     self._refuse("it holds means over seeds, some of which this call leaves out")
@@ -125,6 +148,10 @@ class Stored:
             self._refuse(
                 "this call has none of its agents or objects, so its code cannot be checked"
             )
+        if accepted and holdings.has_lost_runs():
+            self._refuse("its chunks are gone, so a change of code cannot be checked")
+        for chunks, edition in accepted:
+            chunks.add_edition(edition)
         return parts
 
     def _agent_of(self, record: dict[str, Any]) -> Any:
@@ -151,34 +178,16 @@ class Stored:
             self._refuse(f"engine is {stored.engine!r} there, and {wanted!r} here")
         if stored.engine == "xla":
             return stored
-        kind, reason = engines.select(wanted, work.example, self.means.devices[0], by_size=False)
+        kind, reason = engines.select(wanted, work.program, self.means.devices[0], by_size=False)
         return stored._replace(engine=kind.name, reason=reason)
 
-    def _verify(self, record: dict[str, Any], part: Part, chunks: Chunks) -> None:
-        work = part.work
-        if text := fingerprint.difference(record["settings"], fingerprint.settings(work)):
-            self._refuse(text)
-        chunks.program = self._program(work)
-        same_inputs = fingerprint.same_inputs(record["inputs"], fingerprint.inputs(work))
-        if chunks.program == record["program"] and same_inputs:
-            return
-        changed = "the code of the agent, the environment or a measure has changed"
-        if not (upgrade := fingerprint.difference(record["versions"], self.versions)):
-            self._refuse(changed)
-        # Other libraries trace the same code in other ways, so only its results can tell.
-        for block in blocks([range(n) for n in work.shape], part.plan.block):
-            if (old := chunks.read(block)) is not None:
-                new = Runner(self.request, self.means, None).recompute(part, block)
-                if not fingerprint.same_results(old, new):
-                    self._refuse(f"a finished chunk now comes out otherwise, and {upgrade}")
-                return
-
-    def _program(self, work: Work) -> str:
-        leaves, structure = jax.tree.flatten(work.example)
-        key = structure, tuple((x.shape, x.dtype) for x in leaves)
-        if key not in self.programs:
-            self.programs[key] = fingerprint.program(work)
-        return self.programs[key]
+    def _check_code(self, record: dict[str, Any], part: Part, progress: Wanted) -> Any:
+        runner = Runner(self.request, self.means, None)
+        try:
+            return editions.check(record, part, runner, same_code=self.same_code, progress=progress)
+        except editions.Different as difference:
+            why = str(difference)
+        self._refuse(why)
 
     def _new_parts(self, box: Sequence[np.ndarray]) -> Iterator[dict[str, Any]]:
         rows = [[every[i] for i in chosen] for every, chosen in zip(self.rows, box, strict=False)]
@@ -187,14 +196,10 @@ class Stored:
             own = [
                 [r[i] for i in chosen] for r, chosen in zip(rows, work.variant.rows, strict=True)
             ]
-            made = plan.make(work, self.means, keep_state=self.request.keep_state, stored=True)
-            yield records.record_of(own, seeds) | {
-                "plan": made._asdict(),
-                "settings": fingerprint.settings(work),
-                "program": self._program(work),
-                "inputs": fingerprint.inputs(work),
-                "versions": self.versions,
-            }
+            made = plan.make(work, self.means, stored=True)
+            yield (
+                records.record_of(own, seeds) | {"plan": made._asdict()} | fingerprint.edition(work)
+            )
 
     def _settings(self) -> dict[str, Any]:
         """The agents and the environment as they were given, before any axis changes them."""

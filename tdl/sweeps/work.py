@@ -1,6 +1,5 @@
 """A variant of the grid, cut into blocks of one shape that an engine can run."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from tdl.loop.pairing import check_lam
 from tdl.sweeps import problems
 from tdl.sweeps.blocks import Numbers, as_array, even_shape
 from tdl.sweeps.grid import Variant, canonical, cell, extent, section
-from tdl.sweeps.jobs import Job, footprint
+from tdl.sweeps.jobs import Job, program_of
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.states import size_in_bytes
 
@@ -31,6 +30,7 @@ class Work:
         horizon: Horizon,
         wanted: Sequence[measures.Measure] | Mapping[str, measures.Measure] | None,
         reduction: Reduction,
+        keep_state: bool,
     ) -> None:
         agent, env = variant.example
         check_lam(agent, env)
@@ -55,8 +55,10 @@ class Work:
             known = truth.unknown(env.spec, self.action_values, self.errors)
         agent = cell(variant.setups.agent, (0,) * self.rank)
         loop = Loop(agent=agent, env=env, truth=known, horizon=horizon, measures=self.measures)
-        self.example = jax.tree.map(canonical, Job(loop, np.uint32(0)))
-        self.footprint = footprint(self.example)
+        job = Job(loop=loop, seeds=np.uint32(0), keep_state=keep_state)
+        self.example = jax.tree.map(canonical, job)
+        self.program = program_of(self.example)
+        self.footprint = self.program.footprint
         self._problems: dict[Any, Tree] = {}
 
     def block_shape(self, most_runs: int) -> tuple[int, ...]:
@@ -87,6 +89,5 @@ class Work:
             self._problems[key] = jax.tree.map(canonical, (envs, known))
         envs, known = self._problems[key]
         agents = jax.tree.map(canonical, agents)
-        return Job(
-            dataclasses.replace(self.example.loop, agent=agents, env=envs, truth=known), seeds
-        )
+        loop = self.example.loop.replace(agent=agents, env=envs, truth=known)
+        return self.example.replace(loop=loop, seeds=seeds)
