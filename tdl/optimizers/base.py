@@ -34,6 +34,9 @@ class Optimizer(Struct):
         """As `step`, but with the change in w added to `to`, which is w or its residual."""
         raise NotImplementedError(f"{type(self).__name__} must define add_step or step")
 
+    def check_schedule(self, w: Tree) -> None:
+        """Raise if α cannot follow a schedule."""
+
 
 def compensated_step(
     optimizer: Optimizer,
@@ -45,6 +48,8 @@ def compensated_step(
     z: Gradient,
 ) -> tuple[Tree, Tree, Residual | None, Array]:
     """`optimizer.step`, by way of the residual if there is one. That is returned after w."""
+    if residual is not None:
+        optimizer.check_schedule(w)
     if residual is None or type(optimizer).step is not Optimizer.step:
         state, w, used = optimizer.step(state, w, alpha, delta, z)
         return state, w, residual, used
