@@ -71,6 +71,23 @@ def add(
     return direction.fold(w, Residual(lost=direction.add_to(residual.lost, scale)))
 
 
+def shaped_like(name: str, given: Any, w: Tree) -> Tree:
+    """Weights or a trace that a user gives, as arrays of the types of w."""
+
+    def cast(old: Array, new: Any) -> Array:
+        if new is None:
+            raise ValueError(f"{name} must be an array of shape {old.shape}, not None")
+        if (new := jnp.asarray(new)).shape != old.shape:
+            raise ValueError(f"{name} has shape {new.shape}, but the weights have {old.shape}")
+        return jax.lax.convert_element_type(new, old.dtype)
+
+    try:
+        jax.tree.map(lambda *leaves: None, w, given)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a pytree like the weights: {error}") from None
+    return jax.tree.map(cast, w, given)
+
+
 def take(array: Array, index: Any) -> Array:
     """`array[index]` for indices from 0, without the arithmetic that wraps negative ones."""
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -8,6 +8,7 @@ A feature is brought up to date when it is marked. Once `scale` has drifted far 
 precision, so are all the features on a list of those whose trace still matters.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -19,8 +20,9 @@ from tdl import traces
 from tdl.core import Array, Struct, Tree
 from tdl.core.sums import Residual
 from tdl.features import Active
-from tdl.gradients import Dense, Gradient, Sparse, add, put, take
+from tdl.gradients import Dense, Gradient, Sparse, add, put, shaped_like, take
 from tdl.optimizers import SGD, Optimizer
+from tdl.optimizers.base import compensated_step
 from tdl.values import Function, LinearFunction
 
 DRIFT = 64
@@ -75,11 +77,28 @@ class LazyWeights(Struct):
 
     @property
     def w(self) -> Array:
-        return self._paid(self.gain - self.stamp).u
+        return self._paid(self._owed).u
 
     @property
     def z(self) -> Array:
-        return self.scale * self.y
+        return _spread(self.scale, self.y) * self.y
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. It takes `w` and `z`, as dense weights do."""
+        if jax.tree.leaves(changes.pop("optimizer_state", ())):
+            raise ValueError("these weights are for plain SGD, which has no optimizer_state")
+        new = {
+            name: shaped_like(name, changes.pop(name), self.u) for name in "wz" if name in changes
+        }
+        weights = self.settled() if new else self
+        if "w" in new:
+            changes = {
+                "u": new["w"],
+                "residual": self.residual and self.residual.cleared(),
+            } | changes
+        if "z" in new:
+            weights = weights._with_trace(new["z"])
+        return dataclasses.replace(weights, **changes)
 
     def read(self, at: Any) -> Array:
         rows = self.function.basis(at.obs).indices  # type: ignore[union-attr]
@@ -92,6 +111,8 @@ class LazyWeights(Struct):
     def mark(
         self, gradient: Any, kind: Callable[..., Tree] = traces.accumulating, *args: Any
     ) -> Self:
+        if isinstance(gradient, Dense):
+            return self.replace(z=kind(self.z, gradient, *args))
         # The trace's own rule, applied to a copy of the active rows.
         rows = jnp.atleast_1d(gradient.index[0]).astype(jnp.int32)
         local = Sparse(index=(jnp.arange(len(rows)), *gradient.index[1:]), values=gradient.values)
@@ -104,6 +125,12 @@ class LazyWeights(Struct):
     def step(
         self, optimizer: Optimizer, alpha: Any, delta: Array, along: Gradient | None = None
     ) -> tuple[Self, Array]:
+        if type(optimizer) is not SGD:  # A state can go on under another agent than began it.
+            paid, direction = self.settled(), Dense(tree=self.z) if along is None else along
+            _, u, residual, used = compensated_step(
+                optimizer, (), paid.u, paid.residual, alpha, delta, direction
+            )
+            return paid.replace(u=u, residual=residual), used
         if along is None:
             moved = self.replace(gain=self.gain + alpha * delta * self.scale)
         else:
@@ -117,8 +144,20 @@ class LazyWeights(Struct):
 
     def settled(self) -> Self:
         """The same weights and trace, with u = w, so that the trace can be swapped for another."""
-        paid = self._paid(self.gain - self.stamp)
-        return paid.replace(stamp=jnp.zeros_like(self.stamp), gain=jnp.zeros(()))
+        paid = self._paid(self._owed)
+        return paid.replace(stamp=jnp.zeros_like(self.stamp), gain=jnp.zeros_like(self.gain))
+
+    @property
+    def _owed(self) -> Array:
+        return _spread(self.gain, self.stamp) - self.stamp
+
+    def _with_trace(self, z: Array) -> Self:
+        """Settled weights, with another trace."""
+        if self.scale.ndim:
+            return jax.vmap(type(self)._with_trace)(self, z)
+        listed = (z != 0).reshape(len(z), -1).any(1)
+        new = self.replace(y=z, scale=jnp.ones_like(self.scale), peak=abs(z).max(), listed=listed)
+        return new._appended(jnp.arange(len(z)), listed, jnp.int32(0))
 
     def _paid(self, owed: Array) -> Self:
         """With owed_i · y_i added to each u_i."""
@@ -155,6 +194,11 @@ def _current(
     u: Array, residual: Residual | None, y: Array, owed: Array
 ) -> tuple[Array, Residual | None]:
     return add(u, residual, owed.reshape(owed.shape + (1,) * (y.ndim - owed.ndim)), Dense(tree=y))
+
+
+def _spread(x: Array, over: Array) -> Array:
+    """A scalar, ready to broadcast. In a batch of states it has the leading axes of `over`."""
+    return jnp.expand_dims(x, range(x.ndim, over.ndim)) if x.ndim else x
 
 
 def _rebase_all(weights: Any, due: Array) -> Any:

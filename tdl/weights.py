@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from tdl import lazy, traces
 from tdl.core import Array, Spec, Struct, Tree
 from tdl.core.sums import Residual
-from tdl.gradients import Dense, Gradient
+from tdl.gradients import Dense, Gradient, shaped_like
 from tdl.optimizers import Optimizer
 from tdl.optimizers.base import compensated_step
 from tdl.values import Function, Value
@@ -58,6 +58,16 @@ class Weights(Struct):
             function=function, w=w, z=z, optimizer_state=optimizer.init(w), residual=residual
         )
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed. A new `w` or `z` must be shaped like the weights."""
+        like = changes.get("w", self.w) if "function" in changes else self.w
+        if "w" in changes:
+            like = changes["w"] = shaped_like("w", changes["w"], like)
+            changes.setdefault("residual", self.residual and Residual(lost=like).cleared())
+        if changes.get("z") is not None:
+            changes["z"] = shaped_like("z", changes["z"], like)
+        return super().replace(**changes)
+
     def read(self, at: Point) -> Array:
         """The estimate at a point. With no action, that of action values is the vector q(s, ·)."""
         return self.function.read(self.w, *at)
@@ -70,7 +80,7 @@ class Weights(Struct):
         self, gradient: Gradient, kind: Callable[..., Tree] = traces.accumulating, *args: Any
     ) -> Self:
         """Enter a visit into the trace, in one of the ways of `tdl.traces`."""
-        return self.replace(z=kind(self.z, gradient, *args))
+        return super().replace(z=kind(self.z, gradient, *args))
 
     def step(
         self, optimizer: Optimizer, alpha: Any, delta: Array, along: Gradient | None = None
@@ -80,8 +90,8 @@ class Weights(Struct):
         state, w, residual, used = compensated_step(
             optimizer, self.optimizer_state, self.w, self.residual, alpha, delta, direction
         )
-        return self.replace(w=w, optimizer_state=state, residual=residual), used
+        return super().replace(w=w, optimizer_state=state, residual=residual), used
 
     def decay(self, factor: Any) -> Self:
         """z ← factor · z."""
-        return self.replace(z=jax.tree.map(lambda z: factor * z, self.z))
+        return super().replace(z=jax.tree.map(lambda z: factor * z, self.z))

@@ -132,6 +132,7 @@ def test_a_harmonic_step_size_gives_the_sample_mean(engine):
     assert_allclose(result.w, want, rtol=0, atol=SPACING / 2)
 
 
+@pytest.mark.slow
 def test_lazy_weights_keep_their_residual_under_vmap_and_derivatives():
     def total(scale):
         agent = tdl.TDLambda(alpha=tdl.schedules.Harmonic(start=scale, steps=4000), value=ONES)
