@@ -58,6 +58,9 @@ class EpisodicAgent(ValueAgent[State], Generic[State]):
         visit = Visit(self._here(step), step.reward, step.discount, self._there(step))
         return state.replace(episode=state.episode.push(visit), steps=tick(state.steps)), info
 
+    def owes_episode_work(self, state: State) -> Array:
+        return state.episode.length > 0
+
     def _sweep_forward(
         self, state: State, weights: Weights, target: Callable[[Array, Weights], Array]
     ) -> Weights:

@@ -94,6 +94,9 @@ class NStepTD(ValueAgent[NStepState]):
         )
         return state.replace(weights=weights, t=jnp.zeros_like(state.t))
 
+    def owes_episode_work(self, state: NStepState) -> Array:
+        return state.t > 0
+
     def _update_visit(self, state: NStepState, tau: Any, weights: Weights) -> Weights:
         slot = jax.lax.rem(jnp.int32(tau), jnp.int32(len(state.rewards)))
         point, rewards, discount = row((state.points, state.rewards, state.discounts), slot)

@@ -65,6 +65,9 @@ class Reinforce(Actor[ReinforceState]):
         visit = Visit(here, step.reward, step.discount, Point(step.next_obs))
         return state.replace(episode=state.episode.push(visit), steps=tick(state.steps)), info
 
+    def owes_episode_work(self, state: ReinforceState) -> Array:
+        return state.episode.length > 0
+
     def end_episode(self, state: ReinforceState) -> ReinforceState:
         episode = state.episode
         returns, final = returns_to_go(episode), episode[episode.length - 1].there.obs
