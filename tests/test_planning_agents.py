@@ -41,7 +41,7 @@ CASES = [
 
 
 def learned(agent, transitions, spec=SPEC):
-    return tdl.replay(agent, agent.init(KEY, spec), transitions, KEY)
+    return tdl.replay(agent, agent.init(KEY, spec), transitions, KEY, breaks="cut")
 
 
 @pytest.mark.parametrize(("agent", "axes"), CASES, ids=[type(agent).__name__ for agent, _ in CASES])
@@ -137,7 +137,7 @@ def test_sweeping_solves_a_costly_chain_that_changes(model, alpha):
     spec = tdl.Spec(states=4)
     state, info = learned(agent, steps(*chain, gamma=1.0), spec)
     assert_allclose(table(agent, state).T, [[-4, -3, -2, -1]], atol=1e-5)
-    state, later = tdl.replay(agent, state, steps(*changes, chain[2], gamma=1.0), KEY)
+    state, later = tdl.replay(agent, state, steps(*changes, chain[2], gamma=1.0), KEY, breaks="cut")
     assert_allclose(table(agent, state).T, [[-3, -8, -3, -2]], atol=1e-5)
     if alpha == 1:
         assert info.planning_updates.tolist() == [1, 2, 3, 4]

@@ -18,12 +18,14 @@ class Recorded(Playback):
     Actions are the recorded ones, whatever the agent's policy. The final step ends an episode.
 
     Attributes:
-        transitions: As for `tdl.replay`. Reward and discount may be [steps, predictions].
+        transitions: As for `tdl.replay`. Reward and discount may have a last axis of predictions.
         gamma: Multiplies the recorded discounts.
         tolerance: A step is scored only if what was not recorded of its return, past a time limit
             or the end of the data, is discounted to this or less.
         like: The spec of the task that the data came from. By default the numbers of states and
             actions, and the bounds, are the least that hold the data.
+        breaks: What to do where a row is not `last` and the next does not go on from it: "error",
+            or "cut" to treat it as a time limit.
     """
 
     transitions: Transition = field(kw_only=False, repr=False)
@@ -31,6 +33,7 @@ class Recorded(Playback):
     like: Spec | None = field(
         default=None, static=True, check=checks.optional(checks.instance(Spec, "env.spec"))
     )
+    breaks: str = field(default="error", static=True, check=logs.check_breaks)
     _realised: Realised = field(init=False, repr=False)
     _spec: Spec = field(static=True, init=False, repr=False)
     _size: tuple[int, int] = field(static=True, init=False, repr=False)  # episodes and steps
@@ -40,7 +43,8 @@ class Recorded(Playback):
         if checks.is_traced(self.transitions):
             raise ValueError("Recorded reads its data on the host: make it outside jit and vmap")
         with jax.ensure_compile_time_eval():
-            steps = jax.tree.map(jnp.asarray, logs.stacked(self.transitions))
+            steps, columns = logs.stacked(self.transitions, self.like)
+            steps = jax.tree.map(jnp.asarray, steps)
             if not steps.reward.size * steps.discount.size:
                 raise ValueError("there are no steps to play")
             if not np.isfinite(steps.next_obs).all():
@@ -48,14 +52,13 @@ class Recorded(Playback):
             for name in ("obs", "action", "reward", "next_obs"):
                 if (x := getattr(steps, name)) is not None and not np.isfinite(x).all():
                     checks.finite(name, x)
-            steps = steps.replace(last=returns.stops(steps.last))
+            spec = self.like or _least_spec(steps)
+            logs.check_fit(steps, spec)
+            last = logs.cut(steps, self.breaks, columns).last
+            steps = steps.replace(last=returns.stops(jnp.asarray(last)))
         ends = np.flatnonzero(steps.last)
-        spec = dataclasses.replace(
-            self.like or _least_spec(steps),
-            time_limit=int(np.diff(ends, prepend=-1).max()),
-            predictions=logs.predictions_in(steps),
-        )
-        logs.check_fit(steps, spec)
+        longest = int(np.diff(ends, prepend=-1).max())
+        spec = dataclasses.replace(spec, time_limit=longest, predictions=logs.predictions_in(steps))
         realised = _realise(steps.reward, steps.discount * self.gamma, steps.last, self.tolerance)
         size = len(ends), len(steps.last)
         self._derive(transitions=steps, _realised=realised, _spec=spec, _size=size)

@@ -13,28 +13,41 @@ State = TypeVar("State")
 
 
 def replay(
-    agent: Agent[State], state: State, transitions: Transition, key: Array | None = None
+    agent: Agent[State],
+    state: State,
+    transitions: Transition,
+    key: Array | None = None,
+    *,
+    breaks: str = "error",
 ) -> tuple[State, Record]:
     """Update an agent on recorded steps, in order.
 
     Args:
         transitions: Steps stacked along the first axis. A single number stands for every step.
+            A later call goes on from the final one, unless that is `last`. Steps of shape
+            [time, environments] are learned from column by column, each cut at its end.
             With a trailing axis on reward or discount, the state returned is a `Horde`'s.
         key: Needed only if the agent's update draws random numbers.
+        breaks: What to do where a row is not `last` and the next does not go on from it: "error",
+            or "cut" to treat it as a time limit. Traced steps cannot raise, and are always cut.
 
     Returns:
-        The agent's state, and each update's `info`, stacked.
+        The agent's state, and each update's `info`, stacked like the steps.
     """
     arguments.check_state(state)
     if key is not None:
         arguments.check_key(key)
-    steps = logs.stacked(transitions)
-    if (spec := getattr(state, "spec", None)) is not None:
+    spec = getattr(state, "spec", None)
+    steps, columns = logs.stacked(transitions, spec)
+    if spec is not None:
         logs.check_fit(steps, spec)
+    steps = logs.cut(steps, breaks, columns)
     if (predictions := logs.predictions_in(steps)) is not None:
         agent, state = _for_many(agent, state, predictions)  # type: ignore[assignment]
     state, info = _replay(agent, state, steps, key)
     check_buffers(state)
+    if columns:
+        info = jax.tree.map(lambda x: x.reshape(columns, -1, *x.shape[1:]).swapaxes(0, 1), info)
     return state, info
 
 

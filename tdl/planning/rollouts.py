@@ -92,7 +92,13 @@ def rollout(
 
 
 def prediction_error(
-    model: Model, state: ModelState, transitions: Transition, key: Array, *, horizon: int
+    model: Model,
+    state: ModelState,
+    transitions: Transition,
+    key: Array,
+    *,
+    horizon: int,
+    breaks: str = "error",
 ) -> Array:
     """The model's mean error 1..`horizon` steps ahead, given real starts and the real actions.
 
@@ -100,13 +106,15 @@ def prediction_error(
     record ends. The error is the RMS over an observation, or 1 for a wrong state.
 
     Args:
-        transitions: Real steps in order, stacked along the first axis.
+        transitions, breaks: Real steps and what to do at a break in them, as for `tdl.replay`.
 
     Returns:
         [horizon], with NaN where no episode lasts that long.
     """
     spec = state.spec
-    steps = jax.vmap(lambda step: model.plain(spec, step))(logs.stacked(transitions))
+    steps, columns = logs.stacked(transitions, spec)
+    logs.check_fit(steps, spec)
+    steps = jax.vmap(lambda step: model.plain(spec, step))(logs.cut(steps, breaks, columns))
     length = len(steps.last)
 
     def ahead(carry: tuple[Array, Array], k: Array) -> tuple[Any, Array]:
