@@ -229,7 +229,7 @@ def test_importing_the_environments_does_not_import_gymnax():
     [
         ("Asterix", 5, 100_000),
         ("Breakout", 3, 100_000),
-        ("Freeway", 3, 2500),
+        ("Freeway", 3, 2501),
         ("Seaquest", 6, 100_000),
         ("SpaceInvaders", 4, 100_000),
     ],
@@ -238,13 +238,15 @@ def test_minatar_has_the_minimal_actions_and_no_short_limit(game, actions, limit
     env = MinAtar(game)
     assert (env.spec.actions, env.spec.time_limit) == (actions, limit)
 
-    def late_step():
+    @jax.jit
+    def late_step(time):
         state, _ = env.reset(KEY)
-        state = state._replace(game=state.game.replace(time=jnp.int32(2499)))
+        state = state._replace(game=state.game.replace(time=time))
         return env.step(state, 0, KEY)[1][2:4]
 
     if game in ("Breakout", "Freeway"):
-        assert list(map(bool, jax.jit(late_step)())) == [game == "Freeway", False]
+        assert not any(late_step(2499))
+        assert list(map(bool, late_step(2500))) == [game == "Freeway", False]
 
 
 @pytest.mark.slow

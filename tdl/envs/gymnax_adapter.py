@@ -56,7 +56,7 @@ class Gymnax(Env[Any]):
         if self.time_limit is not None:
             params = with_entries(params, {LIMIT: self.time_limit})
         with _explaining_x64(task):
-            spec = spec_of(task.env, params)
+            spec = spec_of(task, params)
         self._derive(task=task, params=params, time_limit=spec.time_limit, _spec=spec)
 
     @property

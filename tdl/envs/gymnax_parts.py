@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Array, Spec, Struct, checks
+from tdl.envs import gymnax_bounds
 
 _integer = checks.numbers("a whole number", lambda x: (x == np.floor(x)) & (abs(x) < 2**31), int)
 
@@ -20,14 +21,18 @@ class Task:
     """A gymnax environment that equals any other built alike, so that the two compile once.
 
     gymnax itself compares environments by identity.
+
+    Attributes:
+        stock: Whether all its code is gymnax's or this library's. Any other may be edited.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, *, stock: bool = False) -> None:
         import gymnax  # Here, because importing it takes seconds and starts the JAX backend.
-        from gymnax.environments.environment import Environment
 
         if isinstance(source, str):
             checks.one_of(*gymnax.registered_envs)("a gymnax name", source)
+            # Users can register their own, but never under one of these names.
+            stock = source in getattr(gymnax.registration, "_BUILTIN_ENV_IDS", ())
             with jax.ensure_compile_time_eval():
                 source, _ = gymnax.make(source)
         if isinstance(source, type) or not hasattr(source, "default_params"):
@@ -35,23 +40,56 @@ class Task:
                 'Gymnax takes a name such as "CartPole-v1", or an environment: after '
                 f"env, params = gymnax.make(...), use Gymnax(env, params=params), not {source!r}"
             )
-        self.env = source
-        self.bare = all(
-            getattr(type(source), method, None) is getattr(Environment, method)
-            and method not in vars(source)
+        self.stock, self._source, self._as_built = stock, source, _identity(source, ())
+
+    @property
+    def env(self) -> Any:
+        """The environment. While a program is being traced, a user's own is a new copy.
+
+        gymnax's `reset` and `step` keep a trace for each object, which would outlast an edit.
+        """
+        if self.stock or not checks.is_traced(jax.lax.iota(jnp.int32, 1)):
+            return self._source
+        return _copy(self._source, {})
+
+    @property
+    def bare(self) -> bool:
+        """Whether `step_env` and `reset_env` are all there is. They bypass any wrapper."""
+        from gymnax.environments.environment import Environment
+
+        return all(
+            getattr(type(self._source), method, None) is getattr(Environment, method)
+            and method not in vars(self._source)
             for method in ("reset", "step")
         )
-        """Whether `step_env` and `reset_env` are all there is. They bypass any wrapper."""
-        self._identity = _identity(source, ())
+
+    def _as_now(self) -> Any:
+        return self._as_built if self.stock else _identity(self._source, ())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._identity == other._identity
+        # A program may have been traced from either, before an attribute was changed or after.
+        return (
+            isinstance(other, Task)
+            and self._as_built == other._as_built
+            and self._as_now() == other._as_now()
+        )
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self._as_built)
 
     def __repr__(self) -> str:
-        return _describe(self._identity)
+        return _describe(self._as_now())
+
+
+def _copy(x: Any, copies: dict[int, Any]) -> Any:
+    """New objects for an environment and those that it wraps, with the same attributes."""
+    if not (_is_plain_object(x) and hasattr(x, "step") and hasattr(x, "default_params")):
+        return x
+    if id(x) not in copies:
+        # `copy.copy` recurses for ever in a wrapper's `__getattr__`.
+        new = copies[id(x)] = object.__new__(type(x))
+        vars(new).update({name: _copy(part, copies) for name, part in vars(x).items()})
+    return copies[id(x)]
 
 
 def _identity(x: Any, parents: tuple[int, ...]) -> Any:
@@ -122,11 +160,12 @@ class Params(Struct):
         return type(self)(values=with_entries(self.values, changes))
 
 
-def spec_of(env: Any, params: Any) -> Spec:
+def spec_of(task: Task, params: Any) -> Spec:
     """The spec of an environment. A bound or a limit that depends on a tracer is left open."""
     from gymnax.environments.spaces import Box, Discrete
 
     with jax.ensure_compile_time_eval():
+        env = task.env
         observations, actions = env.observation_space(params), env.action_space(params)
     limit = getattr(params, "max_steps_in_episode", None)
     known = limit is not None and not checks.is_traced(limit) and limit < 2**31
@@ -134,16 +173,16 @@ def spec_of(env: Any, params: Any) -> Spec:
     if isinstance(actions, Discrete):
         fields["actions"] = int(actions.n)
     elif isinstance(actions, Box):
-        low, high = _bounds(actions)
+        low, high = gymnax_bounds.declared(actions)
         fields |= {"action_shape": actions.shape, "action_low": low, "action_high": high}
     else:
         raise ValueError(f"Gymnax needs a Discrete or a Box action space, not {actions!r}")
     # The shape is taken from an observation, because a wrapper need not declare what it changes.
-    obs = jax.eval_shape(lambda p: as_array(env.reset(jax.random.key(0), p)[0]), params)
+    obs = jax.eval_shape(lambda p: as_array(task.env.reset(jax.random.key(0), p)[0]), params)
     if isinstance(observations, Discrete) and obs.size == 1:
         return Spec(states=int(observations.n), **fields)
     if isinstance(observations, Box) and np.prod(observations.shape) == obs.size:
-        fields["low"], fields["high"] = _bounds(observations)
+        fields["low"], fields["high"] = gymnax_bounds.of_observations(env, params, observations)
     return Spec(obs_shape=obs.shape, **fields)
 
 
@@ -151,14 +190,3 @@ def as_array(obs: Any) -> Array:
     """An observation as floats. One with several parts is flattened, in JAX's order of leaves."""
     parts = [jnp.asarray(part, float) for part in jax.tree.leaves(obs)]
     return parts[0] if len(parts) == 1 else jnp.concatenate([part.ravel() for part in parts])
-
-
-def _bounds(box: Any) -> list[np.ndarray | None]:
-    """Low and high. gymnax writes the largest float32 for infinity."""
-
-    def concrete(bound: Any) -> np.ndarray:
-        x = np.asarray(bound, float)
-        x = x.reshape(box.shape) if x.size == np.prod(box.shape) else np.broadcast_to(x, box.shape)
-        return np.where(abs(x) < 1e38, x, np.copysign(np.inf, x))
-
-    return [None if checks.is_traced(bound) else concrete(bound) for bound in (box.low, box.high)]

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from tdl.core import Array, Env, Outcome, Scalar, Spec, Tree, checks, field, random
+from tdl.envs import minatar_games
 from tdl.envs.gymnax_adapter import Gymnax
+from tdl.envs.gymnax_parts import Task
 
-GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+GAMES = tuple(minatar_games.RULES)
 
 
 class Play(NamedTuple):
@@ -24,7 +26,7 @@ class MinAtar(Env[Play]):
         game: Asterix, Breakout, Freeway, Seaquest or SpaceInvaders.
         sticky: The probability that the episode's previous action is repeated instead.
         time_limit: The games have no limit, so this one only keeps `episodes=` from hanging.
-            Freeway's clock is part of the game, and reaches a terminal state after 2,500 steps.
+            Freeway's clock is part of the game, and reaches a terminal state at step 2,501.
     """
 
     game: str = field(static=True, kw_only=False, check=checks.one_of(*GAMES))
@@ -37,9 +39,11 @@ class MinAtar(Env[Play]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        with jax.ensure_compile_time_eval():
+            task = Task(getattr(minatar_games, self.game)(), stock=True)
         timed = self.game == "Freeway"
-        limit = None if timed else 2**31 - 1
-        self._derive(_inner=Gymnax(f"{self.game}-MinAtar", time_limit=limit, finite_horizon=timed))
+        limit = 2501 if timed else 2**31 - 1  # Its clock starts at 2,500, and runs out below 0.
+        self._derive(_inner=Gymnax(task, time_limit=limit, finite_horizon=timed))
 
     @property
     def spec(self) -> Spec:
