@@ -1,7 +1,6 @@
 """Neural networks as function approximators: `Network(MLP((32, 32)))`, or any flax module."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -39,6 +38,11 @@ def layer_norm(x: Array) -> Array:
     return centred * jax.lax.rsqrt(jnp.mean(centred**2) + 1e-5)
 
 
+def leaky_relu(x: Array) -> Array:
+    """max(x, 0.01x). At 0, where sparse networks start, its slope is PyTorch's 0.01, not 1."""
+    return jnp.where(x > 0, x, 0.01 * x)
+
+
 def _widths(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, tuple | list):
         raise TypeError(f"{name} must list the layers' widths, such as (32, 32), not {value!r}")
@@ -65,7 +69,7 @@ class MLP(Architecture):
 
     hidden: tuple[int, ...] = field(default=(32, 32), kw_only=False, static=True, check=_widths)
     normalize: bool = field(default=True, static=True, check=checks.flag)
-    activation: Callable[[Array], Array] = field(default=jax.nn.leaky_relu, static=True)
+    activation: Callable[[Array], Array] = field(default=leaky_relu, static=True)
     initializer: Callable[..., Array] = field(default=fan_in_uniform, static=True)
     sparsity: float = field(default=0.0, static=True, check=_sparsity)
     allocation: str = field(default="uniform", static=True, check=checks.one_of(*ALLOCATIONS))
@@ -137,7 +141,19 @@ class Linen(Architecture):
         return variables.pop("params", {}), variables
 
     def apply(self, w: Tree, constants: Tree, x: Array) -> Array:
-        return self.module.apply({"params": w, **constants}, x)
+        from flax import errors
+
+        try:
+            return self.module.apply({"params": w, **constants}, x)
+        except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
+            draws = isinstance(error, errors.InvalidRngError)
+            raise ValueError(
+                f"{type(self.module).__name__} is in training mode: it "
+                f"{'draws random numbers' if draws else 'changes its own variables'} when called. "
+                "A value must depend on the weights and the observation alone, so build it for "
+                "evaluation, as in Dropout(deterministic=True) or "
+                "BatchNorm(use_running_average=True)"
+            ) from error
 
 
 class NNX(Architecture):
@@ -151,12 +167,10 @@ class NNX(Architecture):
     def apply(self, w: Tree, constants: Tree, x: Array) -> Array:
         from flax import nnx
 
-        return nnx.merge(self._graph, w, constants, copy=True)(x)
-
-    @functools.cached_property
-    def _graph(self) -> Any:
-        # Kept out of the agent's state: two graphs are unequal if the module holds a lambda.
-        return jax.eval_shape(lambda: self._split(jax.random.key(0))[0])
+        # Built anew, since `make` may have been edited. Nor can the agent's state hold the graph:
+        # two are unequal if the module holds a lambda.
+        graph = jax.eval_shape(lambda: self._split(jax.random.key(0))[0])
+        return nnx.merge(graph, w, constants, copy=True)(x)
 
     def _split(self, key: Array) -> tuple[Any, Tree, Tree]:
         from flax import nnx

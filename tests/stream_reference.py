@@ -21,7 +21,7 @@ class Net:
         parts = []
         for kernel, before, normed, sigma in reversed(self._forward(x)[1]):
             if normed is not None:
-                slope = slope * np.where(normed >= 0, 1, 0.01)
+                slope = slope * np.where(normed > 0, 1, 0.01)
                 slope = (slope - slope.mean() - normed * np.mean(slope * normed)) / sigma
             parts = [np.outer(before, slope).ravel(), slope, *parts]
             slope = kernel @ slope

@@ -61,6 +61,44 @@ def test_stream_ac_follows_its_equations(version, x64):
     check_against(lambda *rest: reference.actor_critic(version, *rest), agent, "actor", "critic")
 
 
+@pytest.mark.parametrize("kind", ["td", "q"])
+def test_the_first_update_finds_every_hidden_unit_at_0(kind, x64):
+    """The first observation is its own mean, so the slope of the activation at 0 decides."""
+    agent, step = getattr(tdl, f"stream_{kind}")(2024, value=DENSE), stream(1)
+    first = jax.device_get(agent.init(KEY, SPEC))
+    net = reference.Net(first.inner.weights.w)
+    assert not net(np.zeros(4)).any()
+    reference.values(kind, 2024, net, step)
+    got = reference.flat(tdl.replay(agent, first, step)[0].inner.weights.w)
+    np.testing.assert_allclose(got, net.w, rtol=1e-9)
+    assert jax.grad(MLP().activation)(0.0) == 0.01
+
+
+def test_stream_ac_has_the_published_settings_for_continuous_actions():
+    steps = stream(20).replace(action=np.linspace(-1, 1, 20)[:, None], next_action=None)
+    env, agent = tdl.envs.Recorded(steps), tdl.stream_ac(value=tdl.Network(MLP(())))
+
+    def learned(agent):
+        state = tdl.replay(agent, agent.init(KEY, env.spec), steps)[0].inner
+        return reference.flat(state.actor.w + state.critic.w)
+
+    def plain(**settings):
+        return tdl.Normalized(tdl.ActorCritic(**agent.agent.settings() | settings))
+
+    published = learned(plain(entropy=0.01, critic_alpha=2e-4))
+    np.testing.assert_allclose(learned(agent), published, rtol=1e-6)
+    own = learned(plain(entropy=0.2, critic_alpha=2e-4))
+    np.testing.assert_allclose(learned(agent.replace(entropy=0.2)), own, rtol=1e-6)
+    assert abs(own - published).max() > 1e-5
+    axes, options = {"critic_alpha": [2e-4, 3e-4]}, {"seeds": 1, "steps": 20, "engine": "xla"}
+    swept, wanted = (
+        tdl.sweep(x, env, axes, measures=["prediction"], **options).prediction
+        for x in (agent, plain(entropy=0.01, critic_alpha=1))
+    )
+    np.testing.assert_allclose(swept, wanted, rtol=1e-6)
+    assert swept.std("critic_alpha").any()
+
+
 def test_qrc_follows_its_equations(x64):
     check_against(reference.qrc, tdl.stream_qrc(value=DENSE), "weights", "correction")
 
@@ -196,9 +234,9 @@ def test_contract_of_qrc(compilations):
 @pytest.mark.parametrize("preset", [tdl.stream_q, tdl.stream_ac])
 def test_networks_learn_alike_on_both_engines(preset):
     if preset is tdl.stream_q:
-        images = np.random.default_rng(0).normal(size=(2, 300, 4, 4, 2))
+        images = np.random.default_rng(0).normal(size=(301, 4, 4, 2))
         agent = preset(2026, network=ConvNet((), filters=(2,), sparsity=0.5))
-        env = tdl.envs.Recorded(stream().replace(obs=images[0], next_obs=images[1]))
+        env = tdl.envs.Recorded(stream().replace(obs=images[:-1], next_obs=images[1:]))
     else:
         agent, env = preset(2024, network=MLP((4,), sparsity=0.25)), tdl.envs.Gymnax("CartPole-v1")
     check_types(agent, env.spec)

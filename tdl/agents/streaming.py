@@ -14,15 +14,50 @@ Unlike the 2024 code, they bootstrap at a time limit and have no input for the t
 from typing import Any, NamedTuple
 
 from tdl import schedules
-from tdl.agents.actors import ActorCritic
+from tdl.agents.actors import ActorCritic, ActorCriticState
 from tdl.agents.control import QLambda, SarsaLambda
 from tdl.agents.normalized import Normalized
 from tdl.agents.qrc import QRCLambda
 from tdl.agents.td_lambda import TDLambda
-from tdl.core import Agent, checks
+from tdl.core import Agent, Array, Info, Scalar, Spec, Struct, Transition, checks, field
 from tdl.networks import MLP, Network
 from tdl.optimizers import ObGD, Optimizer, RunningMax
 from tdl.policies import EpsilonGreedy
+
+
+class ByActions(Struct):
+    """A setting that was published with one value for discrete actions and one for continuous."""
+
+    discrete: Scalar = field(check=checks.non_negative)
+    continuous: Scalar = field(check=checks.non_negative)
+
+
+def _or_by_actions(name: str, value: Any) -> Any:
+    check = ActorCritic.__dataclass_fields__[name].metadata["check"]
+    return value if isinstance(value, ByActions) else check(name, value)
+
+
+class StreamAC(ActorCritic):
+    """An `ActorCritic` whose `critic_alpha` and `entropy` may each be a `ByActions`."""
+
+    critic_alpha: Any = field(check=_or_by_actions)
+    entropy: Any = field(check=_or_by_actions)
+
+    def init(self, key: Array, spec: Spec) -> ActorCriticState:
+        return self._on(spec).init(key, spec)
+
+    def update(
+        self, state: ActorCriticState, step: Transition, key: Array
+    ) -> tuple[ActorCriticState, Info]:
+        return self._on(state.spec).update(state, step, key)
+
+    def _on(self, spec: Spec) -> ActorCritic:
+        def choose(x: Any) -> Any:
+            if not isinstance(x, ByActions):
+                return x
+            return x.continuous if spec.continuous else x.discrete
+
+        return ActorCritic(**{name: choose(x) for name, x in self.settings().items()})
 
 
 class Version(NamedTuple):
@@ -30,7 +65,8 @@ class Version(NamedTuple):
 
     alphas: tuple[float, float]
     optimizers: tuple[Optimizer, Optimizer]
-    entropy: float
+    critic_alpha: float | ByActions
+    entropy: float | ByActions
     cut: str
     sparsity: dict[str, Any]
     hidden: tuple[int, ...]
@@ -41,6 +77,7 @@ VERSIONS = {
     2024: Version(
         alphas=(1.0, 1.0),
         optimizers=(ObGD(kappa=2.0), ObGD(kappa=3.0)),
+        critic_alpha=1.0,
         entropy=0.01,
         cut="late",
         sparsity={"sparsity": 0.9, "allocation": "uniform"},
@@ -50,7 +87,8 @@ VERSIONS = {
     2026: Version(
         alphas=(3e-4, 1e-4),
         optimizers=(RunningMax(), RunningMax()),
-        entropy=0.2,
+        critic_alpha=ByActions(discrete=3e-4, continuous=2e-4),
+        entropy=ByActions(discrete=0.2, continuous=0.01),
         cut="ahead",
         sparsity={"sparsity": 0.95, "allocation": "erdos-renyi"},
         hidden=(128, 128),
@@ -93,13 +131,16 @@ def stream_q(
 
 
 def stream_ac(version: int = 2026, *, network: MLP | None = None, **settings: Any) -> Normalized:
-    """Stream AC(λ), of 2024 or 2026: `ActorCritic` with an entropy bonus."""
+    """Stream AC(λ), of 2024 or 2026: `ActorCritic` with an entropy bonus.
+
+    Unless they are given, 2026's `entropy` and `critic_alpha` follow the task's kind of actions.
+    """
     shared, own = _shared(version, network), VERSIONS[version]
-    agent = ActorCritic(
-        critic_alpha=shared.pop("alpha"),
+    shared["alpha"] = own.alphas[1]
+    agent = StreamAC(
+        critic_alpha=own.critic_alpha,
         critic_optimizer=shared.pop("optimizer"),
         **shared,
-        alpha=own.alphas[1],
         optimizer=own.optimizers[1],
         entropy=own.entropy,
     )
