@@ -40,7 +40,7 @@ def test_observations_keep_to_their_bounds(name, params):
         return state, jnp.stack([obs.ravel(), info["final_observation"].ravel()])
 
     def play():
-        return jax.lax.scan(step, env.reset(KEY)[0], jax.random.split(KEY, 3000))[1]
+        return jax.lax.scan(step, source.reset(KEY, env.params)[1], jax.random.split(KEY, 3000))[1]
 
     seen = np.asarray(jax.jit(play)())
     low, high = (spec.low, spec.high) if spec.states is None else (0, spec.states - 1)
