@@ -49,7 +49,7 @@ from .agents import (
     stream_td,
 )
 from .core import Agent, Env, FiniteModel, Outcome, Scalar, Spec, Struct, Target, Transition, field
-from .loop import problem, replay, run
+from .loop import Measure, problem, replay, run
 from .networks import Network
 from .policies import EpsilonGreedy, Fixed, Gaussian, Softmax
 from .sweeps import (
@@ -83,6 +83,7 @@ __all__ = [
     "Horde",
     "Linear",
     "LogUniform",
+    "Measure",
     "MonteCarlo",
     "MonteCarloControl",
     "NStepSarsa",

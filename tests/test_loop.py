@@ -50,7 +50,7 @@ def values(agent, state, states):
 @pytest.mark.parametrize("length", [{"episodes": 6}, {"steps": 53, "every": 10}], ids=str)
 def test_advancing_in_pieces_equals_advancing_once(agent, length):
     horizon = Horizon.of(*map(length.get, ("episodes", "steps", "every")))
-    named = (*choose(None, horizon, scored=False), ("td_error", "td_error"))
+    named = (*choose(None, horizon, scored=False), ("td_error", tdl.Measure("td_error")))
     loop = Loop(agent=agent, env=WALK, truth=None, horizon=horizon, measures=named)
     start, advance = jax.jit(loop.start)(key()), jax.jit(loop.advance)
     once = advance(start, Budget(0, 6, 10**6))
@@ -85,7 +85,7 @@ def test_intervals_of_steps_with_a_short_last_one(agent):
     assert state.steps == 9
     equal(measures.reward, np.array([3, 5, 6, 3, 4]))
     equal(measures.episodes, np.array([0, 1, 1, 0, 1]))
-    equal(measures.episode_return, np.array([np.nan, 7, 7, np.nan, 7]))
+    equal(measures.episode_return, np.full(5, 7))
 
 
 def test_chosen_measures():
@@ -298,3 +298,11 @@ def test_learning_on_from_a_replay_that_stopped_inside_an_episode_loses_no_step(
         return values(agent, tdl.run(agent, corridor(), key(), episodes=1, state=state)[0], 3)
 
     close(after([False, False]), after([False, True]))
+
+
+def test_learning_goes_on_under_another_kind_of_step_size():
+    constant, scheduled = tdl.TDLambda(), tdl.TDLambda(alpha=lambda t: 0.1)
+    state = None
+    for agent in (constant, scheduled, constant):
+        state, _ = tdl.run(agent, corridor(), key(), episodes=2, state=state)
+    close(state, tdl.run(constant, corridor(), key(), episodes=6)[0])

@@ -72,7 +72,6 @@ def test_several_agents_share_seeds_and_ignore_axes_that_they_lack(result):
         ({"agent": [tdl.TDLambda()], "axes": {"lamb": [0]}}, "no agent has.*mean 'lam'"),
         ({"reduce": "seeds"}, "did you mean 'seed'"),
         ({"reduce": "seed", "keep_state": True}, "cannot reduce over seeds"),
-        ({"reduce": "time", "measures": ["episode_return"], **STEPS}, "record both"),
         ({"measures": {"alpha": "td_error"}}, "'alpha' names two"),
         ({"shard": "0/2"}, "shard= needs out="),
         ({"shard": "4/3", "out": "unused"}, "shard must be I/N"),

@@ -3,7 +3,8 @@
 from tdl.loop.carry import Budget, Carry
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
+from tdl.loop.measures import Measure
 from tdl.loop.replay import replay
 from tdl.loop.run import problem, run
 
-__all__ = ["Budget", "Carry", "Horizon", "Loop", "problem", "replay", "run"]
+__all__ = ["Budget", "Carry", "Horizon", "Loop", "Measure", "problem", "replay", "run"]

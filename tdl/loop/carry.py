@@ -9,7 +9,7 @@ from jax import lax
 from tdl.core import Array, Record, Tree
 from tdl.core.random import Streams
 from tdl.core.sums import Sum
-from tdl.loop import scoring
+from tdl.loop import scoring, step_returns
 from tdl.loop.ranges import HIGHEST, Highest
 
 
@@ -34,6 +34,7 @@ class Tally(NamedTuple):
     returns: Sum  # of the episodes that have ended
     info: dict[str, Sum]
     score: scoring.Score | None
+    ended: step_returns.Ended | None
 
 
 class Carry(NamedTuple):
@@ -49,8 +50,12 @@ class Carry(NamedTuple):
     table: Record  # [rows] for each measure
 
     @property
+    def measures(self) -> Record:
+        return Record({name: x for name, x in self.table.items() if name != step_returns.OPEN})
+
+    @property
     def results(self) -> Record:
-        return Record(self.table, diverged=self.diverged, **{HIGHEST: self.highest})
+        return Record(self.measures, diverged=self.diverged, **{HIGHEST: self.highest})
 
 
 class Budget(NamedTuple):

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tdl.core import Agent, Env, checks
 
 DEFAULT_INTERVALS = 100
@@ -16,8 +18,8 @@ class Horizon:
     steps: int | None
     every: int
 
-    cuts_last_step: ClassVar[bool] = True
-    """Whether the last of `steps` is a time limit, for an agent that cannot stop elsewhere."""
+    format_1: ClassVar[bool] = False
+    """Whether the run is to join a sweep stored in format 1. See `tdl.sweeps.upgrade`."""
 
     @classmethod
     def of(cls, episodes: int | None, steps: int | None, every: int | None) -> "Horizon":
@@ -35,6 +37,17 @@ class Horizon:
     @property
     def rows(self) -> int:
         return self.episodes or -(-(self.steps or 0) // self.every)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """How many episodes or steps each row has."""
+        starts = np.arange(self.rows) * self.every
+        return np.minimum((self.steps or self.rows) - starts, self.every)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether the last row is shorter than the others."""
+        return bool((self.steps or 0) % self.every)
 
     def check(self, agent: Agent[Any], env: Env[Any]) -> None:
         """Raise if a run of this kind could hang, run out, or could never learn."""

@@ -27,7 +27,7 @@ from tdl.core import (
 )
 from tdl.core.random import Streams, below, key_at, uniform
 from tdl.core.sums import Sum
-from tdl.loop import measures, scoring
+from tdl.loop import measures, scoring, step_returns
 from tdl.loop.carry import Budget, Carry, Tally, World, firm, like
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures
@@ -73,7 +73,9 @@ class Loop(Struct):
             measures.check_info(keys, info, self.horizon)
             sums = {key: Sum.zero(info[key].shape) for key in keys}
         score = scoring.Score.zero(self._reward_shape) if scored else None
-        tally = Tally(zero, zero, world.rewards, world.rewards, sums, score)
+        by_step = self.horizon.steps and "episode_return" in measures.sources(self.measures)
+        ended = step_returns.Ended.zero(self._reward_shape) if by_step else None
+        tally = Tally(zero, zero, world.rewards, world.rewards, sums, score, ended)
         # Recorded steps have been checked already.
         highest = Highest.zero(Spec() if isinstance(self.env, Playback) else self.env.spec)
         carry = Carry(streams, learner, world, tally, zero, jnp.bool_(False), highest, Record())
@@ -113,7 +115,7 @@ class Loop(Struct):
 
     def _cuts(self, learner: Tree) -> bool:
         """Whether the agent is shown the run's last step as a time limit."""
-        wanted = self.horizon.steps is not None and self.horizon.cuts_last_step
+        wanted = self.horizon.steps is not None and not self.horizon.format_1
         return wanted and not can_stop_anywhere(self._agent, learner)
 
     def _finish(self, carry: Carry) -> Carry:
@@ -122,7 +124,15 @@ class Loop(Struct):
             carry = carry._replace(
                 learner=when(carry.world.t > 0, self._end_episode, carry.learner)
             )
-        return carry
+        if carry.tally.ended is None:
+            return carry
+        table = Record(carry.table)
+        owed = step_returns.owed(table[step_returns.OPEN], carry.world.rewards.total)
+        for name, measure in self.measures:
+            if measure.source == "episode_return":
+                value = table[name] + owed
+                table[name] = jnp.where(jnp.isfinite(value), value, measure.infinity)
+        return carry._replace(table=table)
 
     def _end_episode(self, learner: Tree) -> Tree:
         return like(learner, guards.end_episode(self._agent, learner))
@@ -268,6 +278,10 @@ class Loop(Struct):
             world, tally = parts
             returns = tally.returns.add(world.rewards.total)
             tally = tally._replace(episodes=tally.episodes + 1, returns=returns)
+            if tally.ended is not None:
+                tally = tally._replace(
+                    ended=tally.ended.add(world.rewards.total, world.t, tally.steps)
+                )
             new = self._begin(
                 carry.streams,
                 carry.learner,
@@ -289,7 +303,8 @@ class Loop(Struct):
         known = {
             "reward": tally.rewards.total,
             "episodes": tally.episodes,
-            "episode_return": tally.returns.total / tally.episodes,
+            "episode_return": tally.returns.total,
+            "finished_return": tally.returns.total / tally.episodes,
             "episode_length": tally.steps.astype(float),
         } | {key: total.total / tally.steps for key, total in tally.info.items()}
         if tally.score is not None:
@@ -301,10 +316,15 @@ class Loop(Struct):
             for name, weights in self.truth.weights.items():
                 known[name] = root_mean_square(estimates - self.truth.values, weights)
         diverged, values = carry.diverged | ~finite, Record()
+        if tally.ended is not None:
+            closed = tally.ended.close(carry.world.t, tally.steps, diverged)
+            known["episode_return"], values[step_returns.OPEN] = closed
         for name, measure in self.measures:
-            value = known[measure] if isinstance(measure, str) else measure(learner)
-            values[name] = firm(
-                value if measure == "scored" else measures.worst_if(diverged, measure, value)
-            )
+            if isinstance(measure.source, str):
+                value = known[measure.source]
+            else:
+                value = measure.of(learner, self._agent, self.env)
+            values[name] = measure.marked(name, value, diverged)
+        values = jax.tree.map(firm, values)
         tally = jax.tree.map(jnp.zeros_like, tally)
         return carry._replace(tally=tally, row=carry.row + 1, diverged=diverged), values

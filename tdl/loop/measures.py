@@ -1,74 +1,214 @@
-"""What a run records in each row."""
+"""What a run records in each row, and how each measure is to be read."""
 
+import dataclasses
+import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
-from tdl.core import Array, checks
+from tdl.core import Agent, Array, Env, Tree, checks
+from tdl.core.wording import describe
 from tdl.loop.horizon import Horizon
 from tdl.loop.truth import ERRORS
 
-Measure: TypeAlias = str | Callable[[Any], Array]
-"""A built-in measure, a key of `info` to average over the row, or a function of the state."""
+STEPS = "interval"
+"""The weight of a mean over steps: how many each row has."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Something to record, with all that statistics need to know about it.
+
+    A sweep writes this into the attributes of the measure's variable.
+
+    Attributes:
+        source: The name of a built-in measure, a key of `info` to average over each row, or a
+            function to call at each row's end. That takes the agent's state, or else
+            `(state, agent, env)`, and gives an array or a pytree of them.
+        better: "higher" or "lower". None is a built-in measure's own direction, if it has one.
+        worst: What a diverged run scores. None is −inf if higher is better, and otherwise +inf.
+        dims: Names for the axes of one value.
+        weight: The name of another measure, which says how much each row counts in a run's mean.
+    """
+
+    source: str | Callable[..., Tree]
+    _: dataclasses.KW_ONLY
+    better: str | None = None
+    worst: float | None = None
+    dims: tuple[str, ...] = ()
+    weight: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.source, str) or callable(self.source)):
+            raise TypeError(f"a measure is a name or a function, not {describe(self.source)}")
+        checks.one_of(None, "higher", "lower")("better", self.better)
+        dims = (self.dims,) if isinstance(self.dims, str) else tuple(self.dims)
+        object.__setattr__(self, "dims", dims)
+        if self.worst is not None and self.worst != self.infinity:
+            object.__setattr__(self, "worst", checks.finite("worst", self.worst))
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else _name_of(self.source)
+
+    @property
+    def infinity(self) -> float:
+        """What marks a diverged run's rows. Never NaN, which means would skip."""
+        return -math.inf if self.better == "higher" else math.inf
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it counts what another measure is the mean of, and so outlasts a divergence."""
+        return self.source in ("episodes", "scored")
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes of its variable in a dataset, but for the weight, which is an array."""
+        worst = self.infinity if self.worst is None else self.worst
+        known = {
+            "measure": self.name,
+            "better": self.better,
+            "worst": None if self.is_count else worst,
+            "dimensions": " ".join(self.dims) or None,
+            # A run that ends no episode has no such return, and is not to gain by that.
+            "empty": "worst" if self.source == "finished_return" else None,
+        }
+        return {name: value for name, value in known.items() if value is not None}
+
+    def of(self, state: Tree, agent: Agent[Any], env: Env[Any]) -> Tree:
+        """A function's value."""
+        assert callable(self.source)
+        given = {"state": state, "agent": agent, "env": env}
+        names = _required_arguments(self.source)
+        if len(names) < 2:
+            return self.source(state)
+        others = (value for name, value in given.items() if name not in names)
+        return self.source(*(given[name] if name in given else next(others) for name in names))
+
+    def marked(self, name: str, value: Tree, diverged: Array) -> Tree:
+        """The value to record."""
+
+        def mark(x: Any) -> Array:
+            if not isinstance(x, int | float | jax.Array) and not hasattr(x, "dtype"):
+                raise TypeError(f"the measure {name!r} must give numbers, not {describe(x)}")
+            if self.dims and jnp.ndim(x) != len(self.dims):
+                raise ValueError(f"the measure {name!r} has dims={self.dims} for {jnp.shape(x)}")
+            return x if self.is_count else jnp.where(diverged, self.infinity, x)
+
+        if not jax.tree.leaves(value):
+            raise TypeError(f"the measure {name!r} must give numbers, not {describe(value)}")
+        return jax.tree.map(mark, value)
+
+
+Given: TypeAlias = Measure | str | Callable[..., Tree]
+Wanted: TypeAlias = Given | Sequence[Given] | Mapping[str, Given] | None
+"""What `measures=` takes."""
 Measures: TypeAlias = tuple[tuple[str, Measure], ...]
 """Measures by the names that they have in the results."""
 
+BUILT_IN = {
+    measure.name: measure
+    for measure in (
+        Measure("episode_return", better="higher"),
+        Measure("episode_length"),
+        Measure("reward", better="higher"),
+        Measure("episodes"),
+        Measure("finished_return", better="higher", weight="episodes"),
+        Measure("rms_error", better="lower"),
+        Measure("value_error", better="lower"),
+        Measure("squared_error", better="lower", weight="scored"),
+        Measure("scored"),
+    )
+}
+HIGHER_IS_BETTER = ("reward", "episode_return")
 PER_EPISODE = ("episode_return", "episode_length")
 PER_INTERVAL = ("reward", "episodes", "episode_return")
-HIGHER_IS_BETTER = ("reward", "episode_return")
 
 
-def choose(
-    wanted: Sequence[Measure] | Mapping[str, Measure] | None,
-    horizon: Horizon,
-    scored: bool,
-    own: tuple[str, ...] = (),
-) -> Measures:
+def choose(wanted: Wanted, horizon: Horizon, scored: bool, own: tuple[str, ...] = ()) -> Measures:
     """Name a user's measures. None is the defaults, with `rms_error` if the run is `scored`.
 
     `own` are the environment's measures, which are among the defaults too.
     """
     if wanted is None:
-        wanted = built_in(horizon) + (("rms_error",) if scored else ()) + own
-    if isinstance(wanted, str) or callable(wanted):
+        wanted = (PER_EPISODE if horizon.episodes else PER_INTERVAL) + ("rms_error",) * scored + own
+    if isinstance(wanted, str | Measure) or callable(wanted):
         wanted = [wanted]
-    if isinstance(wanted, Mapping):
-        named = tuple(wanted.items())
-    else:
-        named = tuple((m if isinstance(m, str) else m.__name__, m) for m in wanted)
+    pairs: Any = wanted.items() if isinstance(wanted, Mapping) else ((None, m) for m in wanted)
+    named = [(name, m if isinstance(m, Measure) else Measure(m)) for name, m in pairs]
+    named = [(m.name if name is None else name, _completed(m, horizon)) for name, m in named]
     names = [name for name, _ in named] + ["diverged"]
     if len(set(names)) < len(names):
         raise ValueError(f"two measures have the same name, in {names}: name them with a dict")
     if not scored and (errors := errors_in(named)):
         raise ValueError(f"{errors[0]} needs true values, and this agent and task have none")
-    return named
+    return _with_weights(dict(named), horizon)
 
 
-def built_in(horizon: Horizon) -> tuple[str, ...]:
-    return PER_EPISODE if horizon.episodes else PER_INTERVAL
-
-
-def errors_in(measures: Measures) -> tuple[str, ...]:
+def errors_in(measures: Sequence[tuple[str, Measure]]) -> tuple[str, ...]:
     """The measures that need true values."""
-    return tuple(error for error in ERRORS if error in dict(measures).values())
+    return tuple(error for error in ERRORS if error in sources(measures))
+
+
+def sources(measures: Sequence[tuple[str, Measure]]) -> list[str]:
+    """The names of what the loop must work out."""
+    return [m.source for _, m in measures if isinstance(m.source, str)]
 
 
 def info_keys(measures: Measures, horizon: Horizon) -> list[str]:
-    """The measures that come from `info`."""
-    known = built_in(horizon) + ERRORS
-    return [m for _, m in measures if isinstance(m, str) and m not in known]
+    """The measures that the loop itself lacks."""
+    return [source for source in sources(measures) if source not in _of_the_loop(horizon)]
 
 
 def check_info(keys: list[str], info: Mapping[str, Any], horizon: Horizon) -> None:
     for key in keys:
         if key not in info:
-            choices = [*built_in(horizon), *ERRORS, *info]
+            choices = [*_of_the_loop(horizon), *info]
             raise ValueError(f"there is no measure {key!r}; {checks.suggest(key, choices)}")
 
 
-def worst_if(diverged: Array, measure: Measure, value: Array) -> Array:
-    """A diverged run's measure is the worst possible. Never NaN, which means would skip."""
-    if measure == "episodes":
-        return value
-    return jnp.where(diverged, -jnp.inf if measure in HIGHER_IS_BETTER else jnp.inf, value)
+def _of_the_loop(horizon: Horizon) -> tuple[str, ...]:
+    return (PER_EPISODE if horizon.episodes else (*PER_INTERVAL, "finished_return")) + ERRORS
+
+
+def _completed(measure: Measure, horizon: Horizon) -> Measure:
+    """A measure, with what its user left open filled in."""
+    if not isinstance(source := measure.source, str):
+        return measure
+    if horizon.steps and horizon.format_1 and source == "episode_return":
+        source = "finished_return"
+    known = BUILT_IN.get(source, Measure(source))
+    is_mean = horizon.steps and (source == "episode_return" or source not in BUILT_IN)
+    weight = measure.weight or (STEPS if is_mean and not horizon.format_1 else known.weight)
+    better = measure.better or known.better
+    return dataclasses.replace(measure, source=source, better=better, weight=weight)
+
+
+def _with_weights(named: dict[str, Measure], horizon: Horizon) -> Measures:
+    """The measures, with each weight recorded too, and called by its name in the results."""
+    for name, measure in list(named.items()):
+        if (weight := measure.weight) in (None, STEPS):
+            continue
+        found = next((other for other, m in named.items() if m.source == weight), None)
+        if weight in BUILT_IN and not found and not horizon.format_1:
+            found = weight if weight not in named else f"{name}_{weight}"
+            named[found] = BUILT_IN[weight]
+        elif weight not in BUILT_IN:
+            found = checks.one_of(*named)(f"the weight of {name}", weight)
+        named[name] = dataclasses.replace(measure, weight=found)
+    return tuple(named.items())
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _required_arguments(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    names = [p.name for p in positional if p.default is p.empty]
+    if len(names) > 3:
+        raise TypeError(f"a measure takes (state) or (state, agent, env), not ({', '.join(names)})")
+    return names

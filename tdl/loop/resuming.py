@@ -6,6 +6,7 @@ import jax
 
 from tdl.agents.wrappers import declares_trajectory
 from tdl.core import Agent, Tree, graft, guards, when
+from tdl.core.sums import with_residuals_as
 from tdl.loop.carry import firm, like, outline
 
 
@@ -16,6 +17,7 @@ def can_stop_anywhere(agent: Agent[Any], state: Tree) -> bool:
 
 def between_episodes(agent: Agent[Any], state: Tree, fresh: Tree) -> Tree:
     """`state`, with the episode that it declares cut as by a time limit. `fresh` is from `init`."""
+    state = with_residuals_as(state, fresh)
     if outline(state) != outline(fresh):
         raise ValueError(
             f"state= does not fit this {type(agent).__name__} and environment: "

@@ -1,6 +1,5 @@
 """Learning from an environment."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +15,7 @@ from tdl.core.random import Streams, key_at
 from tdl.loop import trial, truth
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
-from tdl.loop.measures import Measure, choose, errors_in
+from tdl.loop.measures import Wanted, choose, errors_in
 from tdl.loop.pairing import check_lam, check_pair
 from tdl.loop.ranges import HIGHEST
 
@@ -32,7 +31,7 @@ def run(
     steps: int | None = None,
     every: int | None = None,
     state: State | None = None,
-    measures: Sequence[Measure] | Mapping[str, Measure] | None = None,
+    measures: Wanted = None,
 ) -> tuple[State, Record]:
     """Let an agent learn in an environment. This is pure: jit, vmap or shard it.
 
@@ -43,7 +42,7 @@ def run(
         every: With `steps`, the length of a measured interval. By default there are about 100.
         state: An agent's state to learn on from, in a new episode. If a run stopped inside
             one, that ends as at a time limit.
-        measures: What to record: built-in names, keys of `info`, or functions of the state.
+        measures: What to record: built-in names, keys of `info`, functions or `Measure`s.
 
     Returns:
         The agent's state, and the measures: [episodes] or [intervals] each, and `diverged`.

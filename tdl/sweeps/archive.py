@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from tdl.sweeps import upgrade
 from tdl.sweeps.files import Arrays
 from tdl.sweeps.results import notes_of
 
@@ -35,7 +36,10 @@ class Archive:
 
     @functools.cached_property
     def dataset(self) -> xr.Dataset:
-        return xr.load_dataset(self.path, engine="h5netcdf")
+        dataset = xr.load_dataset(self.path, engine="h5netcdf")
+        return (
+            upgrade.with_attributes(dataset) if self.attrs.get("format_version") == 1 else dataset
+        )
 
     def spans(self, coordinates: Mapping[str, Any]) -> bool:
         """Whether it has these dimensions, as it does unless it or a plan was altered."""

@@ -8,7 +8,7 @@ import jax
 
 from tdl.core import Agent, Env, checks, memo
 from tdl.loop import Horizon
-from tdl.loop.measures import Measure
+from tdl.loop.measures import Wanted as WantedMeasures
 from tdl.loop.pairing import check_pair
 from tdl.sweeps import engines, grid, plan
 from tdl.sweeps.frame import Frame
@@ -33,7 +33,7 @@ def sweep(
     episodes: int | None = None,
     steps: int | None = None,
     every: int | None = None,
-    measures: Sequence[Measure] | Mapping[str, Measure] | None = None,
+    measures: WantedMeasures = None,
     reduce: str | Sequence[str] | None = None,
     keep_state: bool = False,
     engine: str = "auto",

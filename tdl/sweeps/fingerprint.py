@@ -15,6 +15,7 @@ import numpy as np
 
 import tdl
 from tdl.core import Struct
+from tdl.loop import Measure
 from tdl.sweeps.work import Work
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "gymnax", "llvmlite", "numpy")
@@ -35,10 +36,19 @@ def versions() -> dict[str, str]:
 def settings(work: Work) -> dict[str, Any]:
     """The first setting of a variant, by path, in JSON's types."""
     agent, env = work.variant.example
-    measures = [
-        [name, m] if isinstance(m, str) and m != name else name for name, m in work.measures
-    ]
+    measures = [_measure(name, measure, work.horizon.format_1) for name, measure in work.measures]
     return dict(describe(agent, "agent")) | dict(describe(env, "env")) | {"measures": measures}
+
+
+def _measure(name: str, measure: Measure, format_1: bool) -> Any:
+    if not format_1:  # A function's own name is of no account.
+        return [name, _source(measure), measure.better, repr(measure.worst), measure.weight]
+    source = "episode_return" if measure.source == "finished_return" else _source(measure)
+    return name if source in (None, name) else [name, source]
+
+
+def _source(measure: Measure) -> str | None:
+    return measure.source if isinstance(measure.source, str) else None
 
 
 def describe(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -70,7 +70,8 @@ class Program:
     def footprint(self) -> Footprint:
         carry = self.carry
         total, buffers, measures = map(size_in_bytes, (carry, buffers_in(carry), carry.table))
-        return Footprint(total - buffers - measures, buffers, measures)
+        kept = size_in_bytes(carry.measures)
+        return Footprint(total - buffers - measures, buffers + measures - kept, kept)
 
     @functools.cached_property
     def survey(self) -> tuple[str, int]:

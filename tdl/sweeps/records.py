@@ -55,7 +55,7 @@ def load(directory: str | os.PathLike) -> xr.Dataset:
         return archive.dataset
     if not holdings.plans:
         if store.result.is_file():
-            return xr.load_dataset(store.result, engine="h5netcdf")
+            return archive.dataset
         raise FileNotFoundError(f"{directory} holds no sweep: give the directory that was its out=")
     dataset, asked = holdings.everything()
     if dataset.missing_runs and holdings.has_lost_runs():
@@ -124,17 +124,26 @@ class Holdings:
     def labelled(self, results: Results, unasked: int = 0) -> xr.Dataset:
         """The dataset, with what a reader who has no tdl needs to know about it."""
         first, parts = self.plans[0], self.store.parts(self.plans)
+        for plan in self.plans:
+            for record in plan["parts"]:
+                results.described |= record.get("variables", {})
         configuration = first["configuration"] | {"settings": self.plans[-1]["settings"]}
         changes = [
             x["check"] | {"versions": x["versions"]} for *_, c in parts for x in c.editions()
         ]
-        return results.dataset().assign_attrs(
+        dataset = results.dataset().assign_attrs(
             format_version=first["format_version"],
             configuration=json.dumps(configuration),
             versions=json.dumps(first["versions"]),
             plans=len(self.plans),
             missing_runs=results.missing - unasked,
             **({"code_changes": json.dumps(changes)} if changes else {}),
+        )
+        if first["format_version"] > 1:
+            return dataset
+        records = (record for plan in self.plans for record in plan["parts"])
+        return upgrade.with_attributes(
+            dataset, [m for x in records for m in x["settings"]["measures"]]
         )
 
     def _backup(self, places: Sequence[np.ndarray], block: Block) -> Arrays | None:

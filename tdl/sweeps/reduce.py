@@ -1,8 +1,7 @@
 """Means over time and over seeds, taken a block at a time.
 
-They are the means that `tdl.analysis` takes of whole results. A diverged run makes a mean
-infinite, and a measure that is itself a mean, over episodes or scored steps, is weighted by their
-number.
+They are the means that `tdl.analysis` takes of whole results. A diverged run scores its measure's
+worst value, rows count by its weight, and each seed counts once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,9 +11,8 @@ import numpy as np
 
 from tdl.core import checks
 from tdl.loop import Horizon
-from tdl.loop.measures import Measures
+from tdl.loop.measures import STEPS, Measure
 from tdl.sweeps.files import Arrays
-from tdl.sweeps.states import STATE
 
 _check = checks.one_of("seed", "time", "episode", "step")
 
@@ -31,31 +29,31 @@ class Reduction(NamedTuple):
         checked = {_check("reduce", name) for name in names}
         return cls(time=bool(checked - {"seed"}), seed="seed" in checked)
 
-    def weights(self, measures: Measures, horizon: Horizon) -> dict[str, str]:
-        """For each measure that is a mean, the name of the one that counts what it is of."""
-        names = {measure: name for name, measure in measures if isinstance(measure, str)}
-        counts = {"squared_error": "scored"} if "scored" in names else {}
-        if any(self) and horizon.steps and "episode_return" in names:
-            if "episodes" not in names:
-                raise ValueError("with steps=, episode_return is weighted by episodes: record both")
-            counts["episode_return"] = "episodes"
-        return {
-            name: names[counts[m]] for name, m in measures if isinstance(m, str) and m in counts
-        }
-
-    def apply(self, block: Arrays, sizes: Sequence[int], weights: Mapping[str, str]) -> Arrays:
+    def apply(
+        self, block: Arrays, sizes: Sequence[int], measures: Mapping[str, Measure], horizon: Horizon
+    ) -> Arrays:
         """A block's grid tree of measures, reduced. `Moments` stand in for the seeds."""
-        axis, reduced = len(sizes) - 1, {}
-        for name, x in block.items():
-            w = _aligned(block[weights[name]], x) if name in weights else None
-            if name not in ("diverged", STATE):
-                if self.time:
-                    x, w = _over_time(x, w, block["diverged"], axis + 1), None
-                if self.seed:
-                    x = np.stack(Moments.of(x, w, axis, sizes[axis]), -1)
-            elif self.seed:
-                x = x.sum(axis, keepdims=True) * (sizes[axis] // x.shape[axis])
+        if not any(self):
+            return block
+        axis, reduced = len(sizes) - 1, dict(block)
+        for name, measure in measures.items():
+            x, w = block[name], None
+            if measure.weight == STEPS and horizon.uneven:
+                w = _aligned(horizon.lengths[(None,) * len(sizes)], x)
+            elif measure.weight not in (None, STEPS):
+                w = _aligned(block[measure.weight], x)
+            if self.time:
+                x, w = _over_time(x, w, block["diverged"], axis + 1), None
+            if self.seed:
+                if not horizon.format_1:  # There, seeds counted by their weights.
+                    x, w = _scores(x, measure, of_runs=self.time), None
+                x = np.stack(Moments.of(x, w, axis, sizes[axis]), -1)
             reduced[name] = x
+        if self.seed:
+            flags = block["diverged"]
+            reduced["diverged"] = flags.sum(axis, keepdims=True) * (
+                sizes[axis] // flags.shape[axis]
+            )
         return reduced
 
 
@@ -119,12 +117,21 @@ class Moments(NamedTuple):
         return np.where(infinite, worst * np.inf, mean), np.where(infinite, np.inf, error)
 
 
+def _scores(x: np.ndarray, measure: Measure, *, of_runs: bool) -> np.ndarray:
+    """`x`, with the worst value wherever a run has diverged, or has nothing to show."""
+    attributes = measure.attributes()
+    if "worst" not in attributes:
+        return x
+    failed = np.isinf(x) | (np.isnan(x) & (of_runs and "empty" in attributes))
+    return np.where(failed, attributes["worst"], x)
+
+
 def _over_time(x: np.ndarray, w: np.ndarray | None, diverged: np.ndarray, axis: int) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         if w is None:
             mean = x.mean(axis, dtype=float)
         else:
-            mean = (np.where(w > 0, x, 0) * w.astype(float)).sum(axis) / w.sum(axis)
+            mean = (np.where(w > 0, x, 0) * w.astype(float)).sum(axis) / w.sum(axis, dtype=float)
     if x.dtype.kind != "f":
         return mean
     # A diverged run's last row holds the worst value.

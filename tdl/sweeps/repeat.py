@@ -34,7 +34,7 @@ def describe(work: Work, job: Job, engine: engines.Engine, block: Sequence[int])
     return json.dumps(
         {
             "kind": _kind(work),
-            "measures": {name: m for name, m in work.measures if isinstance(m, str)},
+            "measures": {name: m.source for name, m in work.measures if isinstance(m.source, str)},
             "engine": engine.name,
             "platform": engine.device.platform,
             "layout": getattr(engine, "layout", None),
@@ -48,12 +48,12 @@ def final_state(setup: Setup, seed: int, cell: "xr.Dataset") -> np.ndarray:
     """The bytes of a run's last state. Raises unless the run gives the cell's measures again."""
     given = json.loads(cell.attrs["configuration"])
     horizon = Horizon(given["episodes"], given["steps"], given["every"])
-    horizon = upgrade.in_format(horizon, cell.attrs.get("format_version", 0))
+    horizon = upgrade.in_format(horizon, upgrade.version_of(cell))
     reduction, nearest = Reduction.of(given["reduce"]), None
     (variant,) = grid.variants(setup, [])
-    for how in _executions(cell, horizon):
+    for how in _executions(cell):
         try:
-            work = Work(variant, np.array([seed]), horizon, how["measures"], reduction, True)
+            work = Work(variant, np.array([seed]), horizon, how["measures"], True)
         except ValueError:
             continue  # Another of the sweep's agents had these measures.
         if how.get("kind", _kind(work)) != _kind(work):
@@ -81,10 +81,10 @@ def _kind(work: Work) -> int:
     return zlib.crc32(repr([(jax.tree_util.keystr(path), x.shape) for path, x in leaves]).encode())
 
 
-def _executions(cell: "xr.Dataset", horizon: Horizon) -> Iterator[dict[str, Any]]:
+def _executions(cell: "xr.Dataset") -> Iterator[dict[str, Any]]:
     """The ways in which the cell may have been computed. Format 1 noted only the engine."""
     yield from json.loads(cell.attrs.get("execution", "[]"))
-    if cell.attrs.get("format_version") == 1 or "execution" not in cell.attrs:
+    if upgrade.version_of(cell) == 1:
         for engine in cell.attrs["engine"].split(", "):
             yield {"measures": None, "engine": engine, "block": [1], "varies": [[]]}
 
@@ -118,6 +118,13 @@ def _beside(
     work: Work, run: Record, cell: "xr.Dataset", reduction: Reduction
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each of a run's measures that the cell has whole, with the cell's."""
-    for name, x in reduction.apply(grid.lift(dict(run), 1), (1,), work.weights).items():
+    for name, x in reduction.apply(
+        grid.lift(dict(run), 1), (1,), work.variables, work.horizon
+    ).items():
         if name in cell and cell[name].size == x.size:
-            yield x.ravel(), cell[name].values.ravel()
+            # Which infinity marks a divergence is the user's to declare.
+            yield _unsigned_infinities(x), _unsigned_infinities(cell[name].values)
+
+
+def _unsigned_infinities(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isinf(x), np.inf, x).ravel()

@@ -1,14 +1,14 @@
 """What a call to `sweep` asks for."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tdl.core import checks
-from tdl.loop.measures import Measure
+from tdl.loop.measures import Wanted
 from tdl.sweeps import grid, memory
 from tdl.sweeps.blocks import Numbers
 from tdl.sweeps.frame import Frame
@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
     setup: Setup
     frame: Frame
-    measures: Sequence[Measure] | Mapping[str, Measure] | None
+    measures: Wanted
     keep_state: bool
 
     def works(self, dims: Sequence[grid.Dimension], seeds: Numbers) -> list[Work]:
@@ -33,7 +33,6 @@ class Request(NamedTuple):
                 seeds,
                 self.frame.horizon,
                 self.measures,
-                self.frame.reduction,
                 self.keep_state,
             )
             for variant in grid.variants(self.setup, dims)
@@ -46,7 +45,7 @@ class Request(NamedTuple):
             raise ValueError("keep_state=True keeps every run, so it cannot reduce over seeds")
         works = self.works(frame.dims, frame.seeds)
         grid.check_paths(frame.dims, [work.variant for work in works])
-        frame.check_names(list({name: None for work in works for name, _ in work.measures}))
+        frame.check_names(list({name: None for work in works for name in work.variables}))
         largest = max(sum(work.footprint) for work in works)
         memory.require(largest, "one run", "record fewer rows, or give the agent less capacity")
         size, what, way_out = self._size(works)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tdl.loop.measures import STEPS
 from tdl.sweeps.frame import Frame
 from tdl.sweeps.reduce import Moments
 from tdl.sweeps.states import STATE
@@ -26,6 +27,7 @@ class Results:
         self.runs = np.zeros(self.shape, int if self.reduced else bool) if partial else None
         self.arrays: dict[str, np.ndarray] = {}
         self.notes: dict[str, dict[str, None]] = {}
+        self.described: dict[str, dict[str, Any]] = {}  # as by `variables.attributes`
 
     def note(self, **notes: str) -> None:
         """Add to the attributes. Where variants differ, an attribute lists each value."""
@@ -77,43 +79,81 @@ class Results:
     def dataset(self) -> "xr.Dataset":
         import xarray as xr
 
-        frame = self.frame
-        names = [dim.name for dim in frame.dims] + ["seed"] * (not self.reduced)
-        attrs = {name: ", ".join(texts) for name, texts in self.notes.items()}
-        if "execution" in attrs:
-            attrs["execution"] = f"[{', '.join(sorted(self.notes['execution']))}]"
-        variables = {}
-        for name, (measure, values) in self._variables().items():
-            dims = names + [frame.time] * (not frame.reduction.time and name != STATE)
-            extra = [f"{measure}_{i}" for i in range(values.ndim - len(dims))]
-            if extra and name != STATE and str(values.shape[len(dims)]) == attrs.get("questions"):
-                extra[0] = "question"  # An environment may ask for several predictions at once.
-            dims += extra
-            variables[name] = dims[: values.ndim], values
+        frame, notes, described = self.frame, self.notes, self.described
+        attrs = {name: ", ".join(texts) for name, texts in notes.items()}
+        if "execution" in notes:
+            attrs["execution"] = f"[{', '.join(sorted(notes['execution']))}]"
+        if "primary" in notes:
+            attrs["primary"] = min(notes["primary"])
         attrs["configuration"] = json.dumps(frame.configuration)
-        return xr.Dataset(variables, frame.coordinates(), attrs)
+        variables: dict[str, Any] = {}
+        for name, values in self._arrays().items():
+            about = dict(described.get(name, {}))
+            about.pop("weight", None)
+            variables |= self._variables(name, values, about, attrs.get("questions"))
+        coordinates = frame.coordinates()
+        for name, about in described.items():
+            if name in variables and (weight := self._weight(name, about.get("weight"), variables)):
+                coordinates[weight[0]], variables[name][2]["weight"] = weight[1], weight[0]
+        return xr.Dataset(variables, coordinates, attrs)
 
-    def _variables(self) -> dict[str, tuple[str, np.ndarray]]:
-        """Each variable, with the name of the measure that it comes from."""
+    def _arrays(self) -> dict[str, np.ndarray]:
         arrays = dict(self.arrays)
         arrays.setdefault("diverged", np.zeros(self.shape, int if self.reduced else bool))
-        if not self.reduced:
-            if self.runs is not None and self.missing:
-                arrays["finished"] = self.runs
-            return {name: (name, values) for name, values in arrays.items()}
-        axis = len(self.shape) - 1
-        variables: dict[str, tuple[str, np.ndarray]] = {}
-        runs = np.full(self.shape, len(self.frame.seeds)) if self.runs is None else self.runs
-        counts = {"diverged": arrays.pop("diverged"), "runs": runs}
-        for name, values in arrays.items():
-            mean, error = Moments.unstack(values.squeeze(axis)).estimates()
-            variables |= {name: (name, mean), f"{name}_stderr": (name, error)}
-        return variables | {name: (name, x.squeeze(axis)) for name, x in counts.items()}
+        if self.reduced:
+            arrays["runs"] = self._runs
+        elif self.runs is not None and self.missing:
+            for name, x in arrays.items():
+                if x.dtype.kind == "i":  # A count of 0 would pass for a result.
+                    ran = self.runs.reshape(self.shape + (1,) * (x.ndim - self.runs.ndim))
+                    arrays[name] = np.where(ran, x, np.nan)
+            arrays["finished"] = self.runs
+        return arrays
+
+    @property
+    def _runs(self) -> np.ndarray:
+        return np.full(self.shape, len(self.frame.seeds)) if self.runs is None else self.runs
+
+    def _variables(
+        self, name: str, values: np.ndarray, attrs: dict[str, Any], questions: str | None
+    ) -> dict[str, Any]:
+        """An array's variables, as xarray takes them. A mean over seeds has more than one."""
+        frame, axis = self.frame, len(self.shape) - 1
+        arrays = {name: values.squeeze(axis) if self.reduced else values}
+        if self.reduced and name not in ("diverged", "runs"):
+            moments = Moments.unstack(arrays[name])
+            arrays[name], arrays[f"{name}_stderr"] = moments.estimates()
+            attrs |= {"stderr": f"{name}_stderr", "runs": "runs"}
+            runs = (moments.count + moments.above + moments.below).astype(int)
+            fewer = np.any(runs.T != self._runs.squeeze(axis).T)
+            if fewer and not frame.horizon.format_1:
+                arrays[f"{name}_runs"], attrs["runs"] = runs, f"{name}_runs"
+        dims = [dim.name for dim in frame.dims] + ["seed"] * (not self.reduced)
+        dims += [frame.time] * (not frame.reduction.time and name != STATE)
+        shape = arrays[name].shape[len(dims) :]
+        own = attrs.get("dimensions", "").split() or [f"{name}_{i}" for i in range(len(shape))]
+        if shape and name != STATE and "dimensions" not in attrs and str(shape[0]) == questions:
+            own[0] = "question"  # An environment may ask for several predictions at once.
+        dims = (dims + own)[: arrays[name].ndim]
+        attrs = {} if frame.horizon.format_1 else attrs
+        return {key: (dims, x, attrs if key == name else {}) for key, x in arrays.items()}
+
+    def _weight(self, name: str, weight: str | None, variables: Mapping[str, Any]) -> Any:
+        """The name and content of the coordinate that weighs a variable's rows, if one does.
+
+        As a coordinate, it stays with a `DataArray` that is taken from the dataset.
+        """
+        horizon = self.frame.horizon
+        if weight == STEPS and horizon.uneven and not self.frame.reduction.time:
+            return STEPS, ("step", horizon.lengths)
+        if weight and weight in variables and not (self.reduced or horizon.format_1):
+            return f"{name}_weight", variables[weight][:2]
+        return None
 
 
 def notes_of(dataset: "xr.Dataset") -> dict[str, np.ndarray]:
     """The notes of the chunks that a dataset was made from."""
-    plain = ("engine", "engine_reason", "questions", "target")
+    plain = ("engine", "engine_reason", "primary", "questions", "target")
     notes = {name: dataset.attrs[name].split(", ") for name in plain if name in dataset.attrs}
     notes["execution"] = list(map(json.dumps, json.loads(dataset.attrs.get("execution", "[]"))))
     return {f"note:{name}": np.array(texts, str) for name, texts in notes.items()}

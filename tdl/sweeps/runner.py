@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from tdl.loop.ranges import HIGHEST
-from tdl.sweeps import memory, plan, repeat, states, threads
+from tdl.sweeps import memory, plan, repeat, states, threads, variables
 from tdl.sweeps.blocks import Block, blocks
 from tdl.sweeps.engines import Engine, Report
 from tdl.sweeps.files import Arrays
@@ -51,6 +51,8 @@ class Runner:
                 progress = False
         with Progress(progress, total) as self.progress:
             for i, part in enumerate(parts):
+                if results:
+                    results.described |= variables.attributes(part.work.variables)
                 gather = self._from_hosts if self.means.hosts > 1 else self._chunks
                 with contextlib.closing(gather(part, self._own(part, i))) as chunks:
                     for block, chunk in chunks:
@@ -158,8 +160,8 @@ class Runner:
         if states.STATE in measured:
             measured[states.STATE] = states.pack(measured[states.STATE], work.rank)
         real = tuple(map(slice, block.sizes))  # The rest of a short block is padding.
-        chunk = {name: values[real] for name, values in measured.items()}
-        chunk = self.request.frame.reduction.apply(chunk, block.sizes, work.weights)
+        chunk = {name: values[real] for name, values in variables.flat(measured).items()}
+        chunk = self.request.frame.reduction.apply(chunk, block.sizes, work.variables, work.horizon)
         notes = {"engine": engine.name, "engine_reason": part.plan.reason} | work.notes
         notes["execution"] = repeat.describe(work, job, engine, part.plan.block)
         chunk |= {f"note:{name}": np.array(text) for name, text in notes.items()}

@@ -9,7 +9,17 @@ import jax
 import numpy as np
 import xarray as xr
 
-from tdl.sweeps import editions, engines, fingerprint, grid, plan, records, threads, upgrade
+from tdl.sweeps import (
+    editions,
+    engines,
+    fingerprint,
+    grid,
+    plan,
+    records,
+    threads,
+    upgrade,
+    variables,
+)
 from tdl.sweeps.archive import Archive, runs_in
 from tdl.sweeps.blocks import as_array
 from tdl.sweeps.directory import FORMAT, Directory
@@ -56,7 +66,7 @@ class Stored:
 
     def run(self, works: Sequence[Work], progress: Wanted) -> xr.Dataset:
         frame, store = self.request.frame, self.store
-        for name in [*(d.name for d in frame.dims), *(n for w in works for n, _ in w.measures)]:
+        for name in [*(d.name for d in frame.dims), *(n for w in works for n in w.variables)]:
             if "/" in name:
                 raise ValueError(f"netCDF cannot hold the name {name!r}: rename it without a /")
         parts = self._open(works, progress)
@@ -198,7 +208,9 @@ class Stored:
             ]
             made = plan.make(work, self.means, stored=True)
             yield (
-                records.record_of(own, seeds) | {"plan": made._asdict()} | fingerprint.edition(work)
+                records.record_of(own, seeds)
+                | {"plan": made._asdict(), "variables": variables.attributes(work.variables)}
+                | fingerprint.edition(work)
             )
 
     def _settings(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A variant of the grid, cut into blocks of one shape that an engine can run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,11 +9,10 @@ import numpy as np
 from tdl.core import Tree
 from tdl.loop import Horizon, Loop, measures, truth
 from tdl.loop.pairing import check_lam
-from tdl.sweeps import problems
+from tdl.sweeps import problems, variables
 from tdl.sweeps.blocks import Numbers, as_array, even_shape
 from tdl.sweeps.grid import Variant, canonical, cell, extent, section
 from tdl.sweeps.jobs import Job, program_of
-from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.states import size_in_bytes
 
 PROBLEM_BYTES = 2**27
@@ -28,8 +27,7 @@ class Work:
         variant: Variant,
         seeds: Numbers,
         horizon: Horizon,
-        wanted: Sequence[measures.Measure] | Mapping[str, measures.Measure] | None,
-        reduction: Reduction,
+        wanted: measures.Wanted,
         keep_state: bool,
     ) -> None:
         agent, env = variant.example
@@ -45,7 +43,6 @@ class Work:
         horizon.check(agent, env)
         scored = env.has_model and agent.target is not None
         self.measures = measures.choose(wanted, horizon, scored, env.measures)
-        self.weights = reduction.weights(self.measures, horizon)
         self.errors = measures.errors_in(self.measures)
         self.named, known = wanted is not None, None
         self.notes = {"questions": str(env.spec.predictions or "")}
@@ -59,6 +56,10 @@ class Work:
         self.example = jax.tree.map(canonical, job)
         self.program = program_of(self.example)
         self.footprint = self.program.footprint
+        self.variables = variables.describe(self.measures, self.program.carry.measures)
+        self.notes["primary"] = variables.primary(
+            variant.example.agent, env, self.variables, horizon
+        )
         self._problems: dict[Any, Tree] = {}
 
     def block_shape(self, most_runs: int) -> tuple[int, ...]:
