@@ -7,8 +7,8 @@ import pytest
 import xarray as xr
 
 import tdl
-from tdl.core.authorship import is_stock
-from tdl.core.compiling import jit_current
+from tdl._jax.authorship import is_stock
+from tdl._jax.compiling import jit_current
 
 KEY, WALK = jax.random.key(0), tdl.envs.RandomWalk(states=5)
 NOTEBOOK = """

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import tdl
-from tdl import lazy
 from tdl.core import graft
-from tdl.lazy import LazyWeights
+from tdl.rules import lazy
+from tdl.rules.lazy import LazyWeights
 
 KEY = jax.random.key(0)
 TILES = tdl.Linear(tdl.features.Tiles(tilings=4, tiles=30))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tdl
-from tdl.core import memo
+from tdl._jax import memo
 from tdl.loop import truth
 
 

@@ -35,9 +35,9 @@ from tdl.core.sums import Residual
 from tdl.gradients import Dense, Gradient, add
 from tdl.optimizers import Optimizer
 from tdl.policies import Differentiable, Gaussian, Softmax
+from tdl.rules.weights import Point, Weights
 from tdl.schedules import evaluate
 from tdl.values import Value
-from tdl.weights import Point, Weights
 
 
 class ActorState(Struct):

@@ -23,9 +23,9 @@ from tdl.core import (
 )
 from tdl.optimizers import SGD, Optimizer
 from tdl.policies import Fixed, Policy
+from tdl.rules.weights import Point, Weights
 from tdl.schedules import Schedule, evaluate, or_schedule
 from tdl.values import Tabular, Value
-from tdl.weights import Point, Weights
 
 VALUES = "tdl.Linear(features) or tdl.Network(module)"
 OPTIMIZERS = "tdl.optimizers.Optax(optax.adam)"

@@ -15,7 +15,7 @@ from tdl.agents.td_lambda import TDLambda, TrueOnlineTD
 from tdl.core import Array, Struct, Target, Transition, checks, field
 from tdl.gradients import take
 from tdl.policies import EpsilonGreedy, Policy, greedy
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 
 class OnPairs(Struct):

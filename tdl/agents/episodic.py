@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
+from tdl._jax.buffers import Buffer, repeat, scan_back
 from tdl.agents.base import ValueAgent, ValueState, report, tick
-from tdl.buffers import Buffer, repeat, scan_back
 from tdl.core import Array, Info, Spec, Transition, checks, field
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 DEFAULT_CAPACITY = 10_000
 

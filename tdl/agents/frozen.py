@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
+from tdl._jax.buffers import Buffer
 from tdl.agents.wrappers import Wrapper
-from tdl.buffers import Buffer
 from tdl.core import Array, Info, Spec, Transition, Tree, graft, guards
 from tdl.core.struct import declared
-from tdl.lazy import LazyWeights
-from tdl.weights import Weights
+from tdl.rules.lazy import LazyWeights
+from tdl.rules.weights import Weights
 
 LEARNING = (Weights, LazyWeights, Buffer)
 """Their trajectories are eligibility traces and stored episodes, which serve learning alone."""

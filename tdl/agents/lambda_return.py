@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from tdl import returns
+from tdl._jax.buffers import Buffer, repeat, scan_back
 from tdl.agents.base import lam_field
 from tdl.agents.episodic import EpisodicAgent, EpisodicState, Visit
-from tdl.buffers import Buffer, repeat, scan_back
 from tdl.core import Array, Info, Scalar, Spec, Transition
+from tdl.rules.weights import Weights
 from tdl.schedules import evaluate
-from tdl.weights import Weights
 
 BLOCK = 4
 """Steps between the stored tails of a linear λ-return. It trades memory for time."""

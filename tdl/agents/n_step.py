@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.buffers import repeat, row, with_row
 from tdl.agents.base import ValueAgent, ValueState, report, tick
-from tdl.buffers import repeat, row, with_row
 from tdl.core import Array, Info, Spec, Transition, checks, field, when
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 
 class NStepState(ValueState):

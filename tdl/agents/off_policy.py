@@ -17,8 +17,8 @@ from tdl.core import Array, Info, Scalar, Spec, Target, Transition, all_finite, 
 from tdl.core.sums import Residual
 from tdl.gradients import Dense, add
 from tdl.policies import Fixed, Policy
+from tdl.rules.weights import Weights
 from tdl.schedules import evaluate
-from tdl.weights import Weights
 
 
 class OffPolicy(ValueAgent[Any]):

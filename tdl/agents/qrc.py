@@ -10,8 +10,8 @@ from tdl.agents.control import QLambda
 from tdl.core import Array, Info, Scalar, Spec, Transition, all_finite, checks, field
 from tdl.core.sums import Residual
 from tdl.gradients import Dense
+from tdl.rules.weights import Point, Weights
 from tdl.schedules import evaluate
-from tdl.weights import Point, Weights
 
 
 class QRCState(ValueState):

@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
+from tdl._jax.buffers import Buffer, repeat
 from tdl.agents.actors import Actor, ActorState, state_value, td_error
 from tdl.agents.base import alpha_field, flag_field, report, tick
 from tdl.agents.episodic import Visit, episode_capacity, returns_to_go
-from tdl.buffers import Buffer, repeat
 from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
+from tdl.rules.weights import Point, Weights
 from tdl.schedules import evaluate
-from tdl.weights import Point, Weights
 
 
 class ReinforceState(ActorState):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from tdl import traces
 from tdl.agents.base import ValueAgent, ValueState, fade, lam_field, report, tick
 from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
-from tdl.weights import Weights
+from tdl.rules.weights import Weights
 
 
 class TDLambda(ValueAgent[ValueState]):

@@ -8,7 +8,7 @@ With γ = 1, going on for ever with no reward is worth 0. Going on for ever with
 value, and raises `Undefined`.
 """
 
-from tdl.chains import Undefined
+from tdl.exact.chains import Undefined
 from tdl.exact.linear import (
     ExpectedUpdate,
     expected_update,

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tdl.chains import Undefined
 from tdl.core import Array, checks
+from tdl.exact.chains import Undefined
 from tdl.exact.mdp import MDP, ROUNDING, Task
 from tdl.features import Active, Basis, Features
 

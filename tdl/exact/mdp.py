@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tdl.chains import Chain, Undefined
 from tdl.core import Env, FiniteModel, Spec, checks
+from tdl.exact.chains import Chain, Undefined
 from tdl.policies import Fixed, Policy
 
 Task: TypeAlias = Env[Any] | FiniteModel

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tdl.chains import SMALL, distances
+from tdl.exact.chains import SMALL, distances
 from tdl.exact.mdp import MDP, ROUNDING, Task, need_ends
 
 

@@ -1,5 +1,5 @@
-from .graph import Unsupported
 from .hints import blank
+from .ir.graph import Unsupported
 from .layout import Layout
 from .mapping import GridMap, check_device, trace
 

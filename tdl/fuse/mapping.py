@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tdl.fuse import cpu, gpu, kernel
-from tdl.fuse.graph import DTYPES, Unsupported
-from tdl.fuse.kernel import Operand, Signature
+from tdl.fuse.codegen import kernel
+from tdl.fuse.codegen.kernel import Operand, Signature
+from tdl.fuse.ir.graph import DTYPES, Unsupported
 from tdl.fuse.layout import Layout
 from tdl.fuse.program import Program
+from tdl.fuse.targets import cpu, gpu
 
 
 class GridMap:

@@ -7,12 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tdl.fuse import ops, schedule
-from tdl.fuse.analysis import Dependence
-from tdl.fuse.elementwise import OPERATIONS
-from tdl.fuse.graph import DTYPES, Block, Op, Var
-from tdl.fuse.read import read
-from tdl.fuse.simplify import simplify
+from tdl.fuse.codegen import ops
+from tdl.fuse.codegen.elementwise import OPERATIONS
+from tdl.fuse.ir import schedule
+from tdl.fuse.ir.analysis import Dependence
+from tdl.fuse.ir.graph import DTYPES, Block, Op, Var
+from tdl.fuse.ir.read import read
+from tdl.fuse.ir.simplify import simplify
 
 T = TypeVar("T")
 Flags: TypeAlias = tuple[bool, ...]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tdl._jax.buffers import repeat_while, row, with_row
 from tdl.agents.horde import for_predictions
-from tdl.buffers import repeat_while, row, with_row
 from tdl.core import (
     Agent,
     Array,

@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 import jax
 
+from tdl._jax.buffers import check_buffers
+from tdl._jax.compiling import jit_current
 from tdl.agents.horde import Horde, HordeState
-from tdl.buffers import check_buffers
 from tdl.core import Agent, Array, Record, Transition, arguments, guards, logs
-from tdl.core.compiling import jit_current
 
 State = TypeVar("State")
 

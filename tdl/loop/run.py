@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from tdl import exact
-from tdl.buffers import check_buffers
+from tdl._jax.authorship import is_stock
+from tdl._jax.buffers import check_buffers
+from tdl._jax.compiling import jit_current
+from tdl._jax.derivatives import forward_only
 from tdl.core import Agent, Array, Env, Record, arguments, checks
-from tdl.core.authorship import is_stock
-from tdl.core.compiling import jit_current
-from tdl.core.derivatives import forward_only
 from tdl.core.random import Streams, key_at
 from tdl.loop import trial, truth
 from tdl.loop.horizon import Horizon

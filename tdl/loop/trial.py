@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.compiling import jit_current
 from tdl.core import Array, Env, Outcome, Spec, guards, when
-from tdl.core.compiling import jit_current
 from tdl.core.random import below, key_at, uniform
 from tdl.loop.ranges import bad_observation
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl import exact
+from tdl._jax.memo import remembered, remembered_by_shapes
 from tdl.core import Agent, Array, Env, Spec, Target, checks, guards
-from tdl.core.memo import remembered, remembered_by_shapes
 
 ERRORS = ("rms_error", "value_error")
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tdl._jax.buffers import row
+from tdl._jax.compiling import jit_current
+from tdl._jax.derivatives import forward_only
 from tdl.agents.base import ValueState
-from tdl.buffers import row
 from tdl.core import Array, Info, Record, Spec, Struct, Transition, Tree, checks, field, graft
-from tdl.core.compiling import jit_current
-from tdl.core.derivatives import forward_only
 from tdl.core.random import key_at
 from tdl.planning.counts import Counts
 from tdl.planning.draws import LEARN, RECALL, SAMPLE, stream_of, uniform_pairs

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tdl._jax.buffers import Buffer, row, with_row
 from tdl.agents.base import tick
-from tdl.buffers import Buffer, row, with_row
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field, when
 from tdl.core.sums import Sum
 from tdl.gradients import put, take

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tdl._jax.buffers import row
 from tdl.agents.base import policy_field, tick
-from tdl.buffers import row
 from tdl.core import (
     Agent,
     Array,

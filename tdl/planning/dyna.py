@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tdl._jax.buffers import repeat_while
 from tdl.agents.base import tick
 from tdl.agents.wrappers import Wrapper, WrapperState, declares_trajectory
-from tdl.buffers import repeat_while
 from tdl.core import Array, Info, Spec, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
 from tdl.loop.interaction import choose_action

@@ -12,7 +12,7 @@ from tdl.planning.memory import Visits
 from tdl.planning.models import ModelState
 from tdl.planning.tables import LastOutcome, TableModel
 from tdl.policies import EpsilonGreedy, Policy
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 State = TypeVar("State", bound=PlanningState)
 

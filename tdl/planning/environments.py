@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.buffers import row
+from tdl._jax.buffers import row
 from tdl.core import Array, Env, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field
 from tdl.core.random import below, uniform
 from tdl.planning.models import Model, ModelState, distance, errors

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tdl._jax.buffers import row, with_row
 from tdl.agents.base import alpha_field, policy_field, report, tick
-from tdl.buffers import row, with_row
 from tdl.core import (
     Agent,
     Array,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from tdl._jax.buffers import row
 from tdl.agents.base import OPTIMIZERS, tick
-from tdl.buffers import row
 from tdl.core import (
     Array,
     Info,
@@ -29,7 +29,7 @@ from tdl.networks import MLP, Network, architecture
 from tdl.optimizers import Optax, Optimizer
 from tdl.planning.memory import Replay
 from tdl.planning.models import DEFAULT_MEMORY, Model, ModelState, distance, ends, errors
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 SMOOTH = MLP((32, 32), normalize=False, activation=jax.nn.silu)
 FURTHEST = 10

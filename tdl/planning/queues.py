@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import lax
 
-from tdl.buffers import row, with_row
+from tdl._jax.buffers import row, with_row
 from tdl.core import Array, Struct, Tree
 from tdl.gradients import put, take
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl.buffers import row
+from tdl._jax.buffers import row
 from tdl.core import Array, Transition, checks, logs
 from tdl.planning.environments import observations
 from tdl.planning.models import Model, ModelState, distance

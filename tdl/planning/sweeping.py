@@ -13,7 +13,7 @@ from tdl.planning.counts import Counts
 from tdl.planning.dyna_q import QPlanner, q_target
 from tdl.planning.queues import Predecessors, PriorityQueue
 from tdl.planning.tables import TableModel
-from tdl.weights import Point, Weights
+from tdl.rules.weights import Point, Weights
 
 
 class SweepingState(PlanningState):

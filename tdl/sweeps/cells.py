@@ -8,9 +8,10 @@ import jax
 import numpy as np
 import xarray as xr
 
+from tdl._jax import memo
 from tdl.agents.frozen import Frozen
 from tdl.agents.horde import for_predictions
-from tdl.core import Agent, Array, Env, Record, checks, memo
+from tdl.core import Agent, Array, Env, Record, checks
 from tdl.core.random import seed_key
 from tdl.loop import problem, run
 from tdl.loop.pairing import check_pair

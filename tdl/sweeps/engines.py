@@ -13,7 +13,7 @@ import numpy as np
 
 from tdl import fuse
 from tdl.core import Record
-from tdl.fuse.cpu import cores
+from tdl.fuse.targets.cpu import cores
 from tdl.loop import Budget, Carry
 from tdl.sweeps.grid import extent, lift
 from tdl.sweeps.jobs import Footprint, Job, Program

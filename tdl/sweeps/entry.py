@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from tdl.core import Agent, Env, checks, memo
+from tdl._jax import memo
+from tdl.core import Agent, Env, checks
 from tdl.loop import Horizon
 from tdl.loop.measures import Wanted as WantedMeasures
 from tdl.loop.pairing import check_pair

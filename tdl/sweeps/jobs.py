@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from tdl import fuse
-from tdl.buffers import buffers_in
+from tdl._jax.authorship import is_stock
+from tdl._jax.buffers import buffers_in
+from tdl._jax.compiling import anew, current
+from tdl._jax.identity import Identity, identify
+from tdl._jax.memo import remembered_by_shapes
 from tdl.core import Record, Struct, field
-from tdl.core.authorship import is_stock
-from tdl.core.compiling import anew, current
-from tdl.core.identity import Identity, identify
-from tdl.core.memo import remembered_by_shapes
 from tdl.core.random import seed_key
 from tdl.loop import Budget, Carry, Loop
 from tdl.sweeps import xla

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tdl import fuse
-from tdl.fuse.cpu import cores
+from tdl.fuse.targets.cpu import cores
 from tdl.sweeps import engines
 from tdl.sweeps.blocks import Numbers
 from tdl.sweeps.engines import Engine, Fused

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from tdl import exact
+from tdl._jax.compiling import jit_current
 from tdl.core import Env, Target, Tree
-from tdl.core.compiling import jit_current
 from tdl.core.random import seed_key
 from tdl.loop import problem, truth
 from tdl.sweeps.grid import cell, extent

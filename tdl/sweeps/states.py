@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.buffers import Buffer
+from tdl._jax.buffers import Buffer
 from tdl.core import Tree
 from tdl.core.sums import in_residual
 

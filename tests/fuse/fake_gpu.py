@@ -12,7 +12,7 @@ import threading
 import llvmlite.binding as binding
 from cuda.bindings import driver as real
 
-from tdl.fuse import gpu, llvm
+from tdl.fuse.targets import gpu, llvm
 
 _names = itertools.count()
 

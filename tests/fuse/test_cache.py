@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tdl import fuse
-from tdl.fuse import cache, llvm
+from tdl.fuse.targets import cache, llvm
 
 X = np.arange(12, dtype=np.float32).reshape(2, 6)
 

@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 from tdl.fuse import GridMap, trace
-from tdl.fuse.elementwise import OPERATIONS
-from tdl.fuse.vector_math import FUNCTIONS
+from tdl.fuse.codegen.elementwise import OPERATIONS
+from tdl.fuse.codegen.vector_math import FUNCTIONS
 from tests.fuse.harness import GRID, check
 
 ON_CPU = jax.default_backend() == "cpu"

@@ -12,8 +12,9 @@ import pytest
 
 import tdl
 from tdl import fuse
-from tdl.fuse import gpu, mapping
-from tdl.fuse.kernel import Signature
+from tdl.fuse import mapping
+from tdl.fuse.codegen.kernel import Signature
+from tdl.fuse.targets import gpu
 from tests.fuse import test_elementwise as elementwise
 from tests.fuse import test_operations as operations
 from tests.fuse.harness import GPU_LAYOUTS, assert_agree, by_xla

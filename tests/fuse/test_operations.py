@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from tdl import fuse
-from tdl.fuse.elementwise import OPERATIONS
-from tdl.fuse.ops import RULES
+from tdl.fuse.codegen.elementwise import OPERATIONS
+from tdl.fuse.codegen.ops import RULES
 from tests.fuse.harness import GRID, check, data, steering
 
 SEEDS = range(3)

@@ -1,0 +1,130 @@
+"""Loops over the elements of arrays, for one thread with SIMD."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tdl.fuse.codegen.builder import Builder, Value
+from tdl.fuse.codegen.index import Index
+
+Values: TypeAlias = list[Value]
+Combine: TypeAlias = Callable[[Values, Values], Values]
+Accumulate: TypeAlias = Callable[[Values | None, Index], Values]
+"""Adds the item at an index to the totals so far, or begins them with it if there are none."""
+
+UNROLL = 4
+STRANDS = 4
+"""Vectors of totals that a long fold keeps, since each addition takes several cycles."""
+
+
+class Loops:
+    """One thread runs each loop. A `width` is the most elements that it may take at once."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+
+    def sync(self) -> None:
+        """Separate the accesses to memory before this from those after it."""
+
+    def serial(self, n: int, body: Callable[[Index], None]) -> None:
+        """body(i) for each i in order."""
+        if n <= UNROLL:
+            for i in range(n):
+                body(Index(i))
+        else:
+            with self.b.count(n) as counter:
+                body(Index.of(counter))
+
+    def parallel(self, n: int, width: int, body: Callable[[Index], None]) -> None:
+        """body(i) for each i in any order."""
+        whole, rest = divmod(n, width)
+        self.serial(whole, lambda i: body(i.times(width).spread(width)))
+        if rest:
+            body(Index(whole * width).spread(rest))
+
+    def nest(
+        self,
+        shape: Sequence[int],
+        axis: int | None,
+        width: int,
+        body: Callable[[list[Index]], None],
+    ) -> None:
+        """body(coordinates) for each point. The loop over `axis` is innermost and parallel."""
+        coordinates = [Index()] * len(shape)
+
+        def level(axes: list[int]) -> None:
+            def visit(i: Index) -> None:
+                coordinates[axes[0]] = i
+                level(axes[1:])
+
+            if not axes:
+                body(list(coordinates))
+            elif axes[0] == axis:
+                self.parallel(shape[axis], width, visit)
+            else:
+                self.serial(shape[axes[0]], visit)
+
+        level(sorted(range(len(shape)), key=lambda d: d == axis))
+
+    def each(self, shape: Sequence[int], width: int, body: Callable[[list[Index]], None]) -> None:
+        """body(coordinates) for each point, in any order."""
+        if shape:
+            self.nest(shape, self.best_axis(shape), width, body)
+        else:
+            self.parallel(1, width, lambda _: body([]))
+
+    def best_axis(self, shape: Sequence[int], enough: int = UNROLL) -> int:
+        """The last axis, whose elements are neighbours, unless it is too short to be worth it."""
+        return max(range(len(shape)), key=lambda d: (min(shape[d], enough), d))
+
+    def fold(self, totals: Values | None, n: int, accumulate: Accumulate, widths: int) -> Values:
+        """Accumulate items 0..n − 1 in order. `widths` is the width that the totals will have."""
+        if totals is None:
+            first = accumulate(None, Index())
+            return self.fold(first, n - 1, lambda x, i: accumulate(x, i.plus(1)), widths)
+        b = self.b
+        variables = [b.variable(b.splat(x, max(x.width, widths))) for x in totals]
+
+        def step(i: Index) -> None:
+            for variable, x in zip(
+                variables, accumulate(list(map(b.get, variables)), i), strict=True
+            ):
+                b.set(variable, x)
+
+        self.serial(n, step)
+        return list(map(b.get, variables))
+
+    def fold_in_strands(self, n: int, accumulate: Accumulate, width: int) -> list[Values]:
+        """The totals of n ≥ STRANDS items, dealt out so that no addition waits for the last."""
+        whole, rest = divmod(n, STRANDS)
+
+        def all_strands(totals: Values | None, i: Index) -> Values:
+            at = [i.times(STRANDS).plus(k) for k in range(STRANDS)]
+            olds = [[x] for x in totals] if totals else [None] * STRANDS
+            return [x for old, j in zip(olds, at, strict=True) for x in accumulate(old, j)]
+
+        strands = [[x] for x in self.fold(None, whole, all_strands, width)]
+        for k in range(rest):
+            strands[k] = accumulate(strands[k], Index(whole * STRANDS + k))
+        return strands
+
+    def fold_unordered(
+        self, n: int, width: int, accumulate: Accumulate, combine: Combine
+    ) -> Values:
+        """Accumulate n ≥ 1 items in a fixed order of its own, with vectors that keep halving."""
+        b, totals, done = self.b, None, 0
+        width = 1 << min(width, n).bit_length() - 1
+        while width:
+            if totals is not None:
+                halves = [b.halves(x) for x in totals]
+                totals = combine([low for low, _ in halves], [high for _, high in halves])
+            if times := (n - done) // width:
+
+                def chunk(
+                    x: Values | None, i: Index, done: int = done, width: int = width
+                ) -> Values:
+                    return accumulate(x, i.times(width).plus(done).spread(width))
+
+                totals = self.fold(totals, times, chunk, width)
+            done, width = done + times * width, width // 2
+        assert totals is not None
+        return totals

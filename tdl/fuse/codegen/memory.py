@@ -1,0 +1,144 @@
+"""Buffers, and where they live."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdl.fuse.codegen.builder import Builder, Value, constant, llvm_type
+from tdl.fuse.codegen.index import Index
+from tdl.fuse.ir.graph import DTYPES, Unsupported
+
+ALIGNMENT = 64
+FEW = 16
+"""Up to this size, lanes that want different elements do best to look at them all."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` elements in memory. With several lanes, each element is a vector across the runs."""
+
+    pointer: str
+    dtype: str
+    size: int
+    lanes: int = 1
+    writable: bool = True
+    mask: Value | None = None
+    """The mask that it was made under. Under a narrower one, a store spares the other lanes."""
+
+    def load(self, b: Builder, index: Index) -> Value:
+        if index.is_regular and index.step in (0, 1):
+            x = self._load(b, index.first().value(b), index.width if index.step else self.lanes)
+        elif self.lanes > 1 and self.size <= FEW:
+            return functools.reduce(
+                lambda x, k: b.select(_is(b, index, k), self.load(b, Index(k)), x),
+                range(1, self.size),
+                self.load(b, Index()),
+            )
+        else:
+            scalars = self.by_lane()
+            x = b.vector([scalars._load(b, i, 1) for i in self._positions(b, index)])
+        return b.binary("icmp ne", x, constant("i8", 0)) if self.dtype == "i1" else x
+
+    def store(self, b: Builder, index: Index, x: Value) -> None:
+        if self.lanes > 1 and self.size <= FEW and not index.is_regular:
+            for k in range(self.size):
+                with b.masked(_is(b, index, k)):
+                    self.store(b, Index(k), x)
+            return
+        if self.lanes > 1 and b.mask is not None and b.mask is not self.mask:
+            x = b.select(b.mask, x, self.load(b, index))
+        x = b.splat(x, max(index.width, self.lanes))
+        x = b.cast("zext", x, "i8") if self.dtype == "i1" else x
+        if index.is_regular and index.step in (0, 1):
+            self._store(b, index.first().value(b), x)
+        else:
+            for i, part in zip(self._positions(b, index), b.elements(x), strict=True):
+                self.by_lane()._store(b, i, part)
+
+    def by_lane(self) -> "Buffer":
+        """The same memory as scalars: lane l of element i is at i · lanes + l."""
+        return Buffer(self.pointer, self.dtype, self.size * self.lanes)
+
+    @property
+    def _itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    def _positions(self, b: Builder, index: Index) -> list[Value]:
+        """Each scalar's place in `by_lane`."""
+        if self.lanes > 1:
+            index = index.times(self.lanes).spread(self.lanes)
+        if not index.is_regular:
+            return b.elements(index.value(b))
+        first = Index.of(index.first().value(b))
+        return [first.plus(i * index.step).value(b) for i in range(index.width)]
+
+    def _address(self, b: Builder, i: Value) -> str:
+        element = f"[{self._itemsize * self.lanes} x i8]"
+        i = b.cast("zext nneg", i, "i64")
+        return b.emit("ptr", 1, f"getelementptr inbounds {element}, ptr {self.pointer}, {i}").name
+
+    def _load(self, b: Builder, i: Value, width: int) -> Value:
+        dtype, address = _stored(self.dtype), self._address(b, i)
+        text = f"load {llvm_type(dtype, width)}, ptr {address}, align {self._itemsize}"
+        return b.emit(dtype, width, text)
+
+    def _store(self, b: Builder, i: Value, x: Value) -> None:
+        b.do(f"store {x}, ptr {self._address(b, i)}, align {self._itemsize}")
+
+
+class Memory:
+    """Gives out buffers: in fast memory while that lasts, and then in the caller's arena.
+
+    Fast memory is the stack, or for a team of GPU threads their shared memory.
+    """
+
+    def __init__(self, b: Builder, fast_bytes: int, *, shared: bool) -> None:
+        self.b, self.shared = b, shared
+        self.largest_fast, self.fast_left = fast_bytes // 2, fast_bytes
+        self.arena_bytes = 0
+
+    def allocate(self, dtype: str, size: int, lanes: int) -> Buffer:
+        size_in_bytes = _padded(dtype, size * lanes)
+        if size_in_bytes > min(self.largest_fast, self.fast_left):
+            return self.in_arena(dtype, size, lanes)
+        self.fast_left -= size_in_bytes
+        if not self.shared:
+            return self.private(dtype, size, lanes)
+        name, kind = self.b.fresh("@shared"), f"[{size_in_bytes} x i8]"
+        self.b.declarations[f"{name} = internal addrspace(3) global {kind} undef, align 16"] = None
+        pointer = self.b.at_entry(f"addrspacecast ptr addrspace(3) {name} to ptr")
+        return Buffer(pointer, dtype, size, lanes)
+
+    def private(self, dtype: str, size: int, lanes: int) -> Buffer:
+        """A buffer on this thread's own stack."""
+        kind = f"[{max(size * lanes, 1)} x {llvm_type(_stored(dtype))}]"
+        alignment = f", align {ALIGNMENT}" * (size * lanes >= 16)
+        return Buffer(
+            self.b.at_entry(f"alloca {kind}{alignment}"), dtype, size, lanes, mask=self.b.mask
+        )
+
+    def in_arena(self, dtype: str, size: int, lanes: int) -> Buffer:
+        if size * lanes >= 2**31:
+            raise Unsupported(f"{lanes} lanes of {size} elements are too many to index")
+        pointer = self.b.at_entry(f"getelementptr inbounds i8, ptr %arena, i64 {self.arena_bytes}")
+        self.arena_bytes += _padded(dtype, size * lanes)
+        return Buffer(pointer, dtype, size, lanes, mask=self.b.mask)
+
+    def constant(self, dtype: str, values: np.ndarray) -> Buffer:
+        name, kind = self.b.fresh("@table"), llvm_type(_stored(dtype))
+        items = ", ".join(str(constant(_stored(dtype), x)) for x in values.flat)
+        self.b.declarations[f"{name} = internal constant [{values.size} x {kind}] [{items}]"] = None
+        return Buffer(name, dtype, values.size, writable=False)
+
+
+def _is(b: Builder, index: Index, k: int) -> Value:
+    return b.binary("icmp eq", index.value(b), constant("i32", k))
+
+
+def _stored(dtype: str) -> str:
+    return "i8" if dtype == "i1" else dtype
+
+
+def _padded(dtype: str, size: int) -> int:
+    return -(-max(size, 1) * DTYPES[dtype].itemsize // ALIGNMENT) * ALIGNMENT

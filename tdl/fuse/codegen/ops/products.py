@@ -1,0 +1,126 @@
+"""Sums of products: dot products and convolutions."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tdl.fuse.codegen import arrays, elementwise
+from tdl.fuse.codegen.arrays import Array, Reader
+from tdl.fuse.codegen.builder import Value, constant
+from tdl.fuse.codegen.emitter import Emitter, Rule
+from tdl.fuse.codegen.index import Index, Point
+from tdl.fuse.codegen.loops import Values
+from tdl.fuse.codegen.ops.reductions import Fold, emit_fold, last_axis
+from tdl.fuse.codegen.ops.views import padded
+from tdl.fuse.ir.graph import Op
+
+
+def dot_general(e: Emitter, op: Op) -> Array:
+    b, dtype, sides = e.b, op.result.dtype, ("lhs", "rhs")
+    summed = [op.attrs[f"{side}_contracting_dimensions"] for side in sides]
+    batch = [op.attrs[f"{side}_batching_dimensions"] for side in sides]
+    inner = [op.operands[0].shape[d] for d in summed[0]]
+    for x in op.operands:
+        if x.size < op.result.size * math.prod(inner):
+            e.cheap(x, 0)
+            if not e[x].flat and math.prod(inner) > 1:
+                e.stored(x)  # A view, such as a transpose, may have no neighbouring elements.
+    # For each operand, the result's axis for each of its own that is not summed over.
+    axes, taken = [], len(batch[0])
+    for x, own_batch, own_summed in zip(op.operands, batch, summed, strict=True):
+        free = [d for d in range(len(x.shape)) if d not in own_batch + own_summed]
+        axes.append(
+            {d: i for i, d in enumerate(own_batch)} | {d: taken + i for i, d in enumerate(free)}
+        )
+        taken += len(free)
+    xs = [e[x] for x in op.operands]
+
+    def factors(reader: Reader, outer: Sequence[Index], inner: Sequence[Index]) -> Values:
+        values = []
+        for x, own_axes, own_summed in zip(xs, axes, summed, strict=True):
+            at = dict(zip(own_summed, inner, strict=True)) | {
+                d: outer[i] for d, i in own_axes.items()
+            }
+            values.append(elementwise.convert(b, reader.get(x, [at[d] for d in sorted(at)]), dtype))
+        return values
+
+    if math.prod(inner) == 1:  # An outer product is elementwise.
+
+        def element(reader: Reader, point: Point) -> Value:
+            return elementwise.multiply(
+                b, *factors(reader, point.coordinates, [Index()] * len(inner))
+            )
+
+        return arrays.derived(op.result.shape, dtype, element, xs, cost=1)
+
+    # Along a result's axis that is last in one operand, the other is the same for all the vector.
+    lasts = [own.get(last_axis(x.shape)) for x, own in zip(xs, axes, strict=True)]
+    choices = [axis for axis in reversed(lasts) if axis is not None]
+    axis = max(choices, key=op.result.shape.__getitem__, default=None)
+    return _sum_of_products(e, op, inner, factors, axis)
+
+
+def convolution(e: Emitter, op: Op) -> Array:
+    for x in op.operands:
+        e.cheap(x, 0)
+    a, dtype, image, kernel = op.attrs, op.result.dtype, _padded_image(e, op), e[op.operands[1]]
+    spatial = [a[f"{part}_spatial_dimensions"] for part in ("input", "kernel", "output")]
+    ones = (1,) * len(spatial[0])
+    steps = a.get("window_strides", ones), a.get("rhs_dilation", ones)
+    flipped = a.get("window_reversal", (False,) * len(ones))
+    inner = [kernel.shape[d] for d in (*spatial[1], a["kernel_input_feature_dimension"])]
+
+    def factors(reader: Reader, outer: Sequence[Index], within: Sequence[Index]) -> Values:
+        x_at = {
+            a["input_batch_dimension"]: outer[a["output_batch_dimension"]],
+            a["input_feature_dimension"]: within[-1],
+        }
+        k_at = {
+            a["kernel_output_feature_dimension"]: outer[a["output_feature_dimension"]],
+            a["kernel_input_feature_dimension"]: within[-1],
+        }
+        for i, (x_d, k_d, y_d, stride, dilation) in enumerate(zip(*spatial, *steps, strict=True)):
+            x_at[x_d] = outer[y_d].times(stride).plus(within[i].times(dilation))
+            k_at[k_d] = within[i].times(-1).plus(inner[i] - 1) if flipped[i] else within[i]
+        pairs = (image, x_at), (kernel, k_at)
+        values = [reader.get(x, [at[d] for d in sorted(at)]) for x, at in pairs]
+        return [elementwise.convert(e.b, x, dtype) for x in values]
+
+    features_last = last_axis(kernel.shape) == a["kernel_output_feature_dimension"]
+    axis = a["output_feature_dimension"] if features_last else None
+    return _sum_of_products(e, op, inner, factors, axis)
+
+
+def _padded_image(e: Emitter, op: Op) -> Array:
+    """A convolution's first operand, with its padding and dilation written out."""
+    x, a = op.operands[0], op.attrs
+    shape, lows, strides = list(x.shape), [0] * len(x.shape), [1] * len(x.shape)
+    for i, d in enumerate(a["input_spatial_dimensions"]):
+        lows[d], high = a["padding"][2 * i : 2 * i + 2] if "padding" in a else (0, 0)
+        strides[d] = a["lhs_dilation"][i] if "lhs_dilation" in a else 1
+        shape[d] = max(lows[d] + max((shape[d] - 1) * strides[d] + 1, 0) + high, 0)
+    if tuple(shape) == x.shape and not any(lows) and set(strides) == {1}:
+        return e[x]
+    buffer = e.memory.allocate(x.dtype, math.prod(shape), e.lanes(x))
+    e.assign([(buffer, padded(e[x], constant(x.dtype, 0), tuple(shape), lows, strides))])
+    return arrays.in_buffer(tuple(shape), buffer)
+
+
+def _sum_of_products(
+    e: Emitter, op: Op, inner: Sequence[int], factors: Callable[..., Values], axis: int | None
+) -> Array:
+    b = e.b
+
+    def accumulate(totals: Values | None, outer: list[Index], within: list[Index]) -> Values:
+        x, y = factors(Reader(b), outer, within)
+        if totals is None:
+            return [elementwise.multiply(b, x, y)]
+        return [elementwise.multiply_add(b, x, y, *totals)]
+
+    def combine(totals: Values, others: Values) -> Values:
+        return [elementwise.add(b, *totals, *others)]
+
+    zero = constant(op.result.dtype, 0)
+    return emit_fold(e, op, Fold(inner, [zero], accumulate, combine, axis))[0]
+
+
+RULES: dict[str, Rule] = {"convolution": convolution, "dot_general": dot_general}

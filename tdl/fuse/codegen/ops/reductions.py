@@ -1,0 +1,227 @@
+"""Operations that fold many elements into each result: reductions, also cumulative ones."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tdl.fuse.codegen import arrays
+from tdl.fuse.codegen.arrays import SMALL, Array, Reader
+from tdl.fuse.codegen.builder import Value, constant
+from tdl.fuse.codegen.emitter import Emitter, Rule
+from tdl.fuse.codegen.index import Index, Point
+from tdl.fuse.codegen.loops import STRANDS, Combine, Values
+from tdl.fuse.ir.graph import Block, Op
+
+COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "and", "or", "xor"}
+NEUTRAL = {"add": 0, "multiply": 1, "maximum": -math.inf, "minimum": math.inf}
+
+
+@dataclass
+class Fold:
+    """Each result element is `first`, combined with an item for each point of the shape `inner`."""
+
+    inner: Sequence[int]
+    first: Values
+    accumulate: Callable[[Values | None, list[Index], list[Index]], Values]
+    """Takes the totals or None, a result's coordinates and an item's."""
+    combine: Combine | None
+    """Merges two totals. None if the items must come in order."""
+    result_axis: int | None
+    """The result's axis along which items are neighbours in memory, if it is not an inner one."""
+    neutral: bool = True
+    """Whether `first` can be left out if there are items."""
+    narrow: bool = False
+    """Whether too few results are computed at once to keep the adders busy."""
+
+
+def reduce(e: Emitter, op: Op) -> list[Array]:
+    count, dims, region = len(op.results), sorted(op.attrs["dimensions"]), op.regions[0]
+    xs, shape = [e[x] for x in op.operands[:count]], op.operands[0].shape
+    kept = [d for d in range(len(shape)) if d not in dims]
+    whole = op.result.size == 1 and all(x.flat for x in xs)
+
+    def combine(totals: Values, items: Values) -> Values:
+        return e.apply(region, totals + items)
+
+    def accumulate(totals: Values | None, outer: list[Index], inner: list[Index]) -> Values:
+        if whole:
+            point = Point((), inner[0])
+        else:
+            at = dict(zip(kept + dims, outer + inner, strict=True))
+            point = Point.at([at[d] for d in range(len(shape))], shape)
+        reader = Reader(e.b)
+        items = [reader.at(x, point) for x in xs]
+        return items if totals is None else combine(totals, items)
+
+    inner = [xs[0].size] if whole else [shape[d] for d in dims]
+    first = [Reader(e.b).scalar(e[x]) for x in op.operands[count:]]
+    last = last_axis(shape)
+    axis = kept.index(last) if last in kept else None
+    if not _commutes(region):
+        return emit_fold(e, op, Fold(inner, first, accumulate, None, axis, neutral=False))
+    return emit_fold(
+        e, op, Fold(inner, first, accumulate, combine, axis, _is_neutral(region, *first))
+    )
+
+
+def reduce_window(e: Emitter, op: Op) -> Array:
+    """A cumulative reduction, in one pass."""
+    (x, first), found = op.operands, cumulative_axis(op)
+    assert found is not None
+    (axis, backward), source, buffer = found, e[x], e.allocate(op.result)
+
+    def line(at: list[Index]) -> None:
+        def step(totals: Values | None, i: Index) -> Values:
+            at[axis] = i.times(-1).plus(x.shape[axis] - 1) if backward else i
+            totals = e.apply(op.regions[0], [*(totals or ()), Reader(e.b).get(source, at)])
+            buffer.store(e.b, Point.at(at, x.shape).flat, *totals)
+            return totals
+
+        width = max([buffer.lanes] + [i.width for i in at])
+        e.loops.fold([Reader(e.b).scalar(e[first])], x.shape[axis], step, width)
+
+    e.update([1 if d == axis else n for d, n in enumerate(x.shape)], buffer, line)
+    return arrays.in_buffer(x.shape, buffer)
+
+
+def cumulative_axis(op: Op) -> tuple[int, bool] | None:
+    """The axis of a reduce_window that is a cumulative reduction, and whether it runs backward."""
+    shape, a = op.operands[0].shape, op.attrs
+    plain = {
+        *a.get("window_strides", ()),
+        *a.get("base_dilations", ()),
+        *a.get("window_dilations", ()),
+    }
+    if len(op.results) > 1 or plain - {1} or not _commutes(op.regions[0]):
+        return None
+    for axis, n in enumerate(shape):
+        window = tuple(n if d == axis else 1 for d in range(len(shape)))
+        for backward in (False, True):
+            padding = tuple((n - 1) * (i == 2 * axis + backward) for i in range(2 * len(shape)))
+            if (a["window_dimensions"], a.get("padding", (0,) * len(padding))) == (window, padding):
+                return axis, backward
+    return None
+
+
+def emit_fold(e: Emitter, op: Op, fold: Fold) -> list[Array]:
+    shape, lanes = op.result.shape, e.lanes(op.result)
+    if 0 in fold.inner:
+        return [arrays.filled(shape, x) for x in fold.first]
+    width = e.width(op.result.dtype, lanes)
+    width *= STRANDS if width > 1 else 1
+    at_once = lanes if fold.result_axis is None or lanes > 1 else shape[fold.result_axis]
+    fold = replace(fold, narrow=at_once <= 2 * e.width("f32", 1))
+    few = op.result.size <= SMALL
+    if few and (
+        fold.result_axis is None or shape[fold.result_axis] != op.result.size or width == 1
+    ):
+        points = [list(Point.number(i, shape).coordinates) for i in range(op.result.size)]
+        rows = [_total(e, fold, at, lanes, width if lanes == 1 else 0) for at in points]
+        return [
+            arrays.in_registers(shape, x.dtype, [row[i] for row in rows])
+            for i, x in enumerate(op.results)
+        ]
+    buffers = [e.allocate(x) for x in op.results]
+    across = e.layout.team > 1 or (fold.result_axis is not None and width > 1)
+
+    axis = e.loops.best_axis(shape) if e.layout.team > 1 else fold.result_axis
+    # Several rows at once share their loads, and no row's additions wait for another's.
+    tiled = [d for d, n in enumerate(shape) if n % STRANDS == 0 and not (across and d == axis)]
+    tile = STRANDS if tiled and fold.combine and (lanes > 1 or across) and e.layout.team == 1 else 1
+    if tile > 1:
+        fold, width = _tiled(fold, tiled[-1]), max(width // 2, 1)
+
+    def body(at: list[Index]) -> None:
+        wide = max([lanes] + [i.width for i in at])
+        totals = _total(e, fold, at, wide, 0 if across or lanes > 1 else width)
+        rows = _rows(at, tiled[-1]) if tile > 1 else [at]
+        for (row, buffer), x in zip(itertools.product(rows, buffers), totals, strict=True):
+            buffer.store(e.b, Point.at(row, shape).flat, x)
+
+    counts = [n // tile if tile > 1 and d == tiled[-1] else n for d, n in enumerate(shape)]
+    e.loops.sync()
+    e.loops.nest(counts, axis if across else None, width, body)
+    e.loops.sync()
+    return [arrays.in_buffer(shape, buffer) for buffer in buffers]
+
+
+def _rows(at: list[Index], axis: int) -> list[list[Index]]:
+    """The points of the tile that has these coordinates."""
+    return [[*at[:axis], at[axis].times(STRANDS).plus(k), *at[axis + 1 :]] for k in range(STRANDS)]
+
+
+def _tiled(fold: Fold, axis: int) -> Fold:
+    """A commutative fold of one array, as one of `STRANDS` neighbouring results at once."""
+    combine = fold.combine
+    assert combine is not None
+
+    def accumulate(totals: Values | None, outer: list[Index], inner: list[Index]) -> Values:
+        rows = enumerate(_rows(outer, axis))
+        return [fold.accumulate(totals and [totals[k]], row, inner)[0] for k, row in rows]
+
+    def combine_each(xs: Values, ys: Values) -> Values:
+        return [combine([x], [y])[0] for x, y in zip(xs, ys, strict=True)]
+
+    return replace(
+        fold, first=fold.first * STRANDS, accumulate=accumulate, combine=combine_each, narrow=False
+    )
+
+
+def _total(e: Emitter, fold: Fold, outer: list[Index], lanes: int, width: int) -> Values:
+    """One result, of `lanes` elements. A `width` above 0 lets one inner axis be parallel."""
+    axes, combine = list(range(len(fold.inner))), fold.combine
+    if parallel := bool(combine and width and max(fold.inner, default=0) > SMALL):
+        # It goes outermost, so that the vectors of totals are folded only once.
+        axes.insert(0, axes.pop(e.loops.best_axis(fold.inner, SMALL + 1)))
+
+    def level(totals: Values | None, at: dict[int, Index]) -> Values:
+        if len(at) == len(axes):
+            return fold.accumulate(totals, outer, [at[d] for d in sorted(at)])
+        axis = axes[len(at)]
+        n, wide = fold.inner[axis], max([lanes] + [i.width for i in at.values()])
+
+        def deeper(totals: Values | None, i: Index) -> Values:
+            return level(totals, at | {axis: i})
+
+        if combine and parallel and not at:
+            parts = [e.loops.fold_unordered(n, width, deeper, combine)]
+        elif combine and n <= SMALL and axis == axes[-1]:
+            parts = [deeper(None, Index(i)) for i in range(n)]
+        elif combine and n >= 4 * STRANDS and axis == axes[-1] and fold.narrow:
+            parts = e.loops.fold_in_strands(n, deeper, wide)
+        else:
+            return e.loops.fold(totals, n, deeper, wide)
+        parts += [totals] if totals else []
+        while len(parts) > 1:  # In pairs, which takes less time than in a row.
+            parts = [*parts[2:], combine(*parts[:2])]
+        return parts[0]
+
+    return level(None if fold.neutral else fold.first, {})
+
+
+def _is_neutral(region: Block, first: Value) -> bool:
+    """Whether a commutative fold's first value is known to make no difference."""
+    number = NEUTRAL.get(region.ops[0].name) if first.dtype.startswith("f") else None
+    return number is not None and first == constant(first.dtype, number)
+
+
+def _commutes(region: Block) -> bool:
+    if len(region.ops) != 1:
+        return False
+    (op,) = region.ops
+    return (
+        op.name in COMMUTATIVE
+        and set(op.operands) == set(region.args)
+        and region.results == op.results
+    )
+
+
+def last_axis(shape: Sequence[int]) -> int:
+    return max((d for d, n in enumerate(shape) if n > 1), default=-1)
+
+
+RULES: dict[str, Rule] = {
+    "reduce": reduce,
+    "reduce_window": reduce_window,
+}

@@ -1,0 +1,78 @@
+"""Operations that change part of an array, in place if its old value is no longer needed."""
+
+from tdl.fuse.codegen import arrays, elementwise
+from tdl.fuse.codegen.arrays import Array, Reader
+from tdl.fuse.codegen.builder import constant
+from tdl.fuse.codegen.emitter import Emitter, Rule
+from tdl.fuse.codegen.index import Index, Point
+from tdl.fuse.codegen.ops.views import Addressing, clamped, slice_starts
+from tdl.fuse.ir.graph import Op
+
+
+def dynamic_update_slice(e: Emitter, op: Op) -> Array:
+    x, update, *indices = op.operands
+    buffer = e.claim(x, op)
+    starts, source = slice_starts(e, indices, x.shape, update.shape), e[update]
+
+    def body(at: list[Index]) -> None:
+        target = Point.at([i.plus(start) for i, start in zip(at, starts, strict=True)], x.shape)
+        buffer.store(e.b, target.flat, Reader(e.b).get(source, at))
+
+    e.update(update.shape, buffer, body)
+    return arrays.in_buffer(x.shape, buffer)
+
+
+def scatter(e: Emitter, op: Op) -> Array:
+    """Apply the updates in order. Each element that would land outside the array is skipped."""
+    b, a, (x, indices, updates) = e.b, op.attrs, op.operands
+    e.cheap(indices)
+    e.cheap(updates)
+    buffer = e.claim(x, op)
+    if not x.size:
+        return arrays.in_buffer(x.shape, buffer)
+    dropped = a["inserted_window_dims"] + a["input_batching_dims"]
+    batching = zip(a["input_batching_dims"], a["scatter_indices_batching_dims"], strict=True)
+    indexed = a["scattered_dims_to_operand_dims"]
+    addressing = Addressing(
+        a["update_window_dims"], dropped, tuple(batching), indexed, a["index_vector_dim"]
+    )
+    # Along a dimension that no index moves, a window's elements are distinct and within bounds.
+    spans = zip(
+        a["update_window_dims"], (d for d in range(len(x.shape)) if d not in dropped), strict=True
+    )
+    free = {d: target for d, target in spans if target not in indexed}
+
+    def one_place(coordinates: list[Index]) -> None:
+        at, starts = addressing.split(Reader(b), e[indices], coordinates, len(x.shape))
+        inside = constant("i1", 1)
+        for d, start in starts.items():
+            if start.dtype == "ui64":
+                start = clamped(b, start, x.shape[d]).value(b)
+            wide = [elementwise.convert(b, i, "i64") for i in (start, at[d].value(b))]
+            position = b.binary("add", *wide)
+            inside = b.binary(
+                "and", inside, b.binary("icmp ult", position, constant("i64", x.shape[d]))
+            )
+            at[d] = Index.of(b.cast("trunc", position, "i32"))
+
+        if inside.width > 1:  # Lanes that are masked off still need an address.
+            for d in starts:
+                at[d] = Index.of(b.select(inside, at[d].value(b), constant("i32", 0)))
+
+        def combine(window: list[Index]) -> None:
+            for (d, target), i in zip(free.items(), window, strict=True):
+                coordinates[d] = at[target] = i
+            flat = Point.at(at, x.shape).flat
+            pair = [buffer.load(b, flat), Reader(b).get(e[updates], coordinates)]
+            buffer.store(b, flat, *e.apply(op.regions[0], pair))
+
+        with b.only_if(inside) if inside.width == 1 else b.masked(inside):
+            e.loops.each([updates.shape[d] for d in free], e.width(x.dtype, buffer.lanes), combine)
+
+    e.loops.sync()
+    e.loops.nest([1 if d in free else n for d, n in enumerate(updates.shape)], None, 1, one_place)
+    e.loops.sync()
+    return arrays.in_buffer(x.shape, buffer)
+
+
+RULES: dict[str, Rule] = {"dynamic_update_slice": dynamic_update_slice, "scatter": scatter}

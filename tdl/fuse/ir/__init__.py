@@ -1,0 +1,1 @@
+"""A program as a graph: read from StableHLO, simplified and scheduled."""

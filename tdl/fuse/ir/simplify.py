@@ -1,0 +1,185 @@
+"""Stage 2: inline calls, and remove what is repeated, unchanging or unused."""
+
+from collections import ChainMap, Counter
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from tdl.fuse.ir.analysis import Dependence
+from tdl.fuse.ir.graph import DTYPES, Block, Op, Var
+
+IDENTITIES = {"optimization_barrier", "Sharding", "sharding_constraint"}
+RETYPINGS = {"convert", "bitcast_convert", "reshape", "broadcast_in_dim"}
+
+
+def simplify(main: Block) -> Block:
+    """An equivalent program with no calls, in which loops carry only what changes and matters."""
+    while True:
+        rewriter = _Rewriter()
+        main = rewriter.block(main, {}, ChainMap())
+        if not rewriter.found_invariant:
+            break
+    _drop_unused(main)
+    for block in main.blocks():
+        _contract(block)
+    return main
+
+
+class _Rewriter:
+    """Copies a program, with `names` mapping each old variable to its new one."""
+
+    def __init__(self) -> None:
+        self.constants: dict[Var, np.ndarray] = {}
+        self.found_invariant = False
+
+    def block(self, old: Block, names: dict[Var, Var], seen: ChainMap[Hashable, Any]) -> Block:
+        args = [Var(arg.shape, arg.dtype) for arg in old.args]
+        ops: list[Op] = []
+        return Block(args, ops, self.inline(old, args, names, seen.new_child(), ops))
+
+    def inline(
+        self,
+        old: Block,
+        args: list[Var],
+        names: dict[Var, Var],
+        seen: ChainMap[Hashable, Any],
+        ops: list[Op],
+    ) -> list[Var]:
+        names.update(zip(old.args, args, strict=True))
+        for op in old.ops:
+            names.update(zip(op.results, self.op(op, names, seen, ops), strict=True))
+        return [names[var] for var in old.results]
+
+    def op(
+        self, old: Op, names: dict[Var, Var], seen: ChainMap[Hashable, Any], ops: list[Op]
+    ) -> list[Var]:
+        operands = [names[var] for var in old.operands]
+        if old.name == "call":
+            return self.inline(old.attrs["callee"], operands, {}, seen, ops)
+        if old.name == "case" and len(old.regions) == 1:
+            return self.inline(old.regions[0], [], names, seen, ops)
+        if old.name == "while":
+            return self.loop(old, operands, names, seen, ops)
+        if same := self.forwarded(old, operands):
+            return same
+        results = [Var(var.shape, var.dtype) for var in old.results]
+        scope = seen if old.name == "case" else ChainMap()
+        regions = [self.block(region, names, scope) for region in old.regions]
+        op = Op(old.name, operands, results, old.attrs, regions)
+        if op.name == "case":
+            ops.append(op)
+            columns = zip(*(branch.results for branch in regions), strict=True)
+            return [
+                xs[0] if len(set(xs)) == 1 else y for xs, y in zip(columns, results, strict=True)
+            ]
+        if op.name in RETYPINGS and np.ndim(self.constants.get(operands[0], ())) == 0:
+            value, dtype = self.constants[operands[0]], DTYPES.get(op.result.dtype)
+            if (
+                op.name != "bitcast_convert"
+                and dtype is not None
+                and np.can_cast(value.dtype, dtype)
+            ):
+                op = Op("constant", [], results, {"value": value.astype(dtype)})
+        return self.add(op, seen, ops)
+
+    def add(self, op: Op, seen: MutableMapping[Hashable, Any], ops: list[Op]) -> list[Var]:
+        """Append an operation, unless one just like it is in scope. Each `blank` is its own."""
+        key = op if op.name == "blank" else _signature(op, {})
+        if (results := seen.get(key)) is None:
+            results = seen[key] = op.results
+            ops.append(op)
+            if op.name == "constant" and op.attrs["value"] is not None:
+                self.constants[op.result] = op.attrs["value"]
+        return results
+
+    def forwarded(self, op: Op, operands: list[Var]) -> list[Var]:
+        """The operands that are the results of an operation that does nothing."""
+        if op.name in IDENTITIES:
+            return operands
+        if op.name == "select":
+            choice, x, y = operands
+            if x is y or np.ndim(self.constants.get(choice, ())) == 0:
+                return [x if x is y or self.constants[choice] else y]
+        if op.name in ("dynamic_slice", "dynamic_update_slice"):
+            window = operands[op.name == "dynamic_update_slice"]
+            if window.shape == op.result.shape:  # A start is clamped, so here it is 0.
+                return [window]
+        if op.name in RETYPINGS:
+            x, order = operands[0], op.attrs.get("broadcast_dimensions", ())
+            if (x.shape, x.dtype, sorted(order)) == (op.result.shape, op.result.dtype, list(order)):
+                return operands
+        return []
+
+    def loop(
+        self,
+        old: Op,
+        operands: list[Var],
+        names: dict[Var, Var],
+        seen: ChainMap[Hashable, Any],
+        ops: list[Op],
+    ) -> list[Var]:
+        """A `while` without the values that its body passes through untouched."""
+        body = old.regions[1]
+        moving = [i for i, arg in enumerate(body.args) if body.results[i] is not arg]
+        regions = []
+        for region in old.regions:
+            names.update(zip(region.args, operands, strict=True))
+            results = _at(region.results, moving) if region is body else region.results
+            regions.append(
+                self.block(Block(_at(region.args, moving), region.ops, results), names, seen)
+            )
+        results = [Var(x.shape, x.dtype) if i in moving else x for i, x in enumerate(operands)]
+        ops.append(Op("while", _at(operands, moving), _at(results, moving), {}, regions))
+        # Inlining can reveal more such values, which the next pass takes out.
+        new = regions[1]
+        self.found_invariant |= any(x is y for x, y in zip(new.args, new.results, strict=True))
+        return results
+
+
+def _signature(op: Op, numbers: dict[Var, int]) -> Hashable:
+    """Equal for operations that compute the same. `numbers` names a region's own variables."""
+    attrs = tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in op.attrs.values())
+    regions = []
+    for region in op.regions:
+        own = region.args + [var for inner in region.ops for var in inner.results]
+        inside = numbers | {var: len(numbers) + i for i, var in enumerate(own)}
+        body = tuple(_signature(inner, inside) for inner in region.ops)
+        regions.append((body, tuple(inside.get(var, var) for var in region.results)))
+    operands = tuple(numbers.get(var, var) for var in op.operands)
+    return op.name, operands, attrs, tuple(regions), tuple((x.shape, x.dtype) for x in op.results)
+
+
+def _drop_unused(main: Block) -> None:
+    live = Dependence(main).upstream(main.results)
+    for block in main.blocks():
+        for op in block.ops:
+            if op.name == "while":
+                test, body = op.regions
+                kept = [i for i, arg in enumerate(body.args) if arg in live]
+                for values in (op.operands, op.results, test.args, body.args, body.results):
+                    values[:] = _at(values, kept)
+            elif op.name == "case":
+                kept = [i for i, result in enumerate(op.results) if result in live]
+                for values in (op.results, *(branch.results for branch in op.regions)):
+                    values[:] = _at(values, kept)
+        block.ops = [op for op in block.ops if not live.isdisjoint(op.results)]
+
+
+def _contract(block: Block) -> None:
+    """Turn x·y + z into one operation. Left to LLVM, rounding would vary with its optimisations."""
+    uses = Counter([var for op in block.ops for var in op.inputs()] + block.results)
+    products = {op.result: op for op in block.ops if op.name == "multiply" and uses[op.result] == 1}
+    absorbed = set()
+    for op in block.ops:
+        if op.name == "add" and op.result.dtype.startswith("f"):
+            for x, z in (op.operands[::-1], op.operands):
+                if x in products:
+                    op.name, op.operands = "multiply_add", [*products[x].operands, z]
+                    absorbed.add(products[x])
+                    break
+    block.ops = [op for op in block.ops if op not in absorbed]
+
+
+def _at(values: list[Var], indices: list[int]) -> list[Var]:
+    return [values[i] for i in indices]

@@ -1,0 +1,1 @@
+"""From LLVM IR to code that runs on a CPU or a GPU."""

@@ -1,0 +1,1 @@
+"""The kit for writing a learning rule."""
