@@ -73,7 +73,9 @@ def run(
         analysis.label_curves(ax)
 
     # As in the book, a curve's minimum is taken on all the seeds.
-    minima = [analysis.best(scores, over=SCALED, held_out=0) for scores, *_ in panels]
+    minima = [
+        analysis.best(scores, over=SCALED, maximize=False, held_out=0) for scores, *_ in panels
+    ]
     caption = (
         f"Means of {study.seeds} runs, with 95% intervals. × marks where runs begin to diverge."
     )

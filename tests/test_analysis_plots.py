@@ -6,9 +6,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from tdl import analysis
-from tests.synthetic import interval_result, runs, sweep_result
+from tests.synthetic import comparison, interval_result, on_tasks, runs, sweep_result
 
 pytestmark = pytest.mark.filterwarnings("error")
+both_layouts = pytest.mark.parametrize("flat", [False, True], ids=["grid", "list"])
 WALLS = np.array([[False, True, False], [False, False, False]])
 
 
@@ -36,10 +37,10 @@ def test_learning_curves_stop_at_a_cross_where_a_run_diverges(ax):
     assert set(band[:, 1]) == {*summary.low.values, *summary.high.values}
 
 
-def test_learning_curves_weight_returns_and_pass_over_empty_intervals(ax):
+def test_learning_curves_count_seeds_once_and_pass_over_empty_intervals(ax):
     result = interval_result([[10, np.nan, 1], [20, np.nan, 3]], [[3, 0, 1], [1, 0, 1]])
-    analysis.learning_curves(result, "episode_return", ax=ax)
-    assert ax.lines[0].get_xydata().tolist() == [[100, 12.5], [300, 2]]
+    analysis.learning_curves(result, "finished_return", ax=ax)
+    assert ax.lines[0].get_xydata().tolist() == [[100, 15], [300, 2]]
 
 
 def test_sensitivity_curves_sort_and_scale_their_axis(ax):
@@ -49,6 +50,64 @@ def test_sensitivity_curves_sort_and_scale_their_axis(ax):
     np.testing.assert_array_equal(x, result.alpha)
     np.testing.assert_allclose(y, result.rms_error[0].mean(["seed", "episode"]), rtol=1e-6)
     assert (ax.get_xscale(), ax.get_xlabel(), ax.get_ylabel()) == ("log", "α", "RMS error")
+
+
+@both_layouts
+def test_each_agent_has_a_curve_for_each_of_its_own_settings(ax, flat):
+    analysis.sensitivity_curves(comparison(flat).sel(env="easy"), "rms_error", ax=ax)
+    drawn = list(curves(ax).items())
+    assert len(drawn) == len(ax.lines) == 6
+    assert all("n =" not in name and "n=" not in name for name, _ in drawn[:3])
+    truth = comparison(False).rms_error.sel(agent="n-step", env="easy", lam=0, n=4)
+    np.testing.assert_allclose(drawn[-1][1].get_ydata(), truth.mean(["seed", "episode"]))
+
+
+@both_layouts
+def test_a_curve_is_drawn_at_the_best_value_of_an_axis(ax, flat):
+    result = comparison(flat).sel(env="hard")
+    analysis.sensitivity_curves(result, "rms_error", x="lam", tune=["alpha", "n"], ax=ax)
+    truth = comparison(False).rms_error.sel(env="hard", alpha=0.4, n=2, seed=[3, 4, 5])
+    assert list(curves(ax)) == ["td", "n-step"]
+    for curve, means in zip(ax.lines, truth.mean(["seed", "episode"]), strict=True):
+        np.testing.assert_allclose(curve.get_xydata(), np.c_[means.lam, means])
+
+
+@both_layouts
+def test_facets_have_a_panel_for_each_task_and_agent(flat):
+    result, figure = comparison(flat), Figure(layout="constrained")
+    analysis.facets(
+        analysis.sensitivity_curves, result, "rms_error", by=["env", "agent"], figure=figure
+    )
+    titles = ["easy, td", "easy, n-step", "hard, td", "hard, n-step"]
+    assert [ax.get_title() for ax in figure.axes] == titles
+    assert [len(ax.lines) for ax in figure.axes] == [3] * 4
+    assert [ax.lines[0].get_ydata().argmin() for ax in figure.axes] == [1, 1, 2, 2]
+    maps = analysis.facets(
+        analysis.heat_map,
+        result.sel(agent="td").isel(n=0, missing_dims="ignore"),
+        "rms_error",
+        figure=Figure(),
+    )
+    assert [ax.images[0].get_array().argmin() for ax in maps.axes] == [4 + 1, 4 + 2]
+
+
+def test_panels_share_one_legend():
+    winners = analysis.tuned(comparison(True), "rms_error")
+    figure = analysis.facets(analysis.learning_curves, winners, figure=Figure())
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["td", "n-step"]
+    assert not any(ax.get_legend() for ax in figure.axes)
+
+
+def test_intervals_and_profiles_are_drawn(ax):
+    x = on_tasks(np.random.default_rng(0).normal(size=(3, 2, 8)))
+    chances = analysis.probability_of_improvement(x)
+    analysis.interval_plot(chances, ax=ax)
+    assert [t.get_text() for t in ax.get_yticklabels()] == ["a over b", "a over c", "b over c"]
+    assert list(ax.lines[2].get_xdata()) == [chances.low[0, 2], chances.high[0, 2]]
+    ax.clear()
+    analysis.profile_curves(x, ax=ax, normalize="range")
+    profile = analysis.performance_profile(x, normalize="range")
+    np.testing.assert_array_equal(curves(ax)["c"].get_ydata(), profile.estimate[2])
 
 
 def test_an_exploding_setting_does_not_flatten_the_rest(ax):

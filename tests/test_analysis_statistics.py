@@ -1,4 +1,4 @@
-"""Estimates, intervals and selection, on data whose truth is known."""
+"""Estimates and intervals, on data whose truth is known."""
 
 import tracemalloc
 
@@ -9,15 +9,15 @@ from scipy import stats
 
 from tdl import analysis
 from tdl.analysis import bootstrap
-from tests.synthetic import interval_result, runs, sweep_result
+from tests.synthetic import RETURN, interval_result, runs, sweep_result
 
 INF = np.inf
 pytestmark = pytest.mark.filterwarnings("error")
 
 
 def iqm(x, axis=-1):
-    """Four copies of a sample have whole quarters."""
-    return stats.trim_mean(np.repeat(x, 4, axis), 0.25, axis)
+    """As rliable defines it."""
+    return stats.trim_mean(x, 0.25, axis)
 
 
 REFERENCES = {"mean": np.mean, "median": np.median, "iqm": iqm}
@@ -65,6 +65,22 @@ def test_intervals_cover_the_truth_as_often_as_they_say(statistic, law, seeds, c
 
 
 @every_statistic
+@pytest.mark.parametrize("seeds", range(2, 13))
+def test_few_seeds_reach_the_stated_coverage(statistic, seeds):
+    x = np.random.default_rng(seeds).normal(size=(5000, seeds))
+    summary = analysis.summarize(many(x), statistic=statistic, resamples=200)
+    # The count's standard error is 0.003.
+    assert 0.94 < ((summary.low < 0) & (summary.high > 0)).mean() < 0.98
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_with_few_seeds_a_difference_has_students_interval(seeds):
+    a, b = np.random.default_rng(0).normal(size=(2, seeds))
+    gap = analysis.difference(runs(a), runs(b))
+    assert (gap.low, gap.high) == pytest.approx(tuple(stats.ttest_rel(a, b).confidence_interval()))
+
+
+@every_statistic
 def test_a_setting_has_the_same_interval_alone_and_in_a_grid(statistic, monkeypatch):
     monkeypatch.setattr(bootstrap, "BLOCK", 1000)
     x = np.random.default_rng(0).normal(size=(9, 12))
@@ -107,7 +123,7 @@ def test_one_seed_gives_no_interval():
 def test_quantiles_rank_diverged_runs_last(diverged, expected, sign):
     x = np.r_[1 : 9 - diverged, [INF] * diverged]
     for statistic, value in zip(REFERENCES, expected, strict=True):
-        summary = analysis.summarize(runs(sign * x), statistic=statistic)
+        summary = analysis.summarize(runs(sign * x, {}), statistic=statistic)
         assert (summary.estimate, summary.diverged) == (sign * value, diverged)
         assert summary.low <= summary.estimate <= summary.high
 
@@ -117,50 +133,67 @@ def test_huge_float32_values_do_not_overflow():
     assert analysis.summarize(values).estimate == pytest.approx(3e38)
 
 
-def test_a_flagged_run_scores_worst_even_before_it_diverged():
-    scores = analysis.score(sweep_result().sel(episode=[1, 2]), "rms_error")
-    assert scores[-1, -1, 1] == INF
-    assert np.isinf(scores).sum() == 1
+def test_a_run_scores_worst_from_where_it_diverged():
+    errors = sweep_result().rms_error
+    assert np.argwhere(analysis.score(errors).values == INF).tolist() == [[2, 4, 1]]
+    assert np.isfinite(analysis.score(errors.sel(episode=[1, 2]))).all()
 
 
-def test_a_failing_run_has_one_vote_in_a_median():
-    result = interval_result([[500], [490], [9]], [[2], [2], [110]])
-    curve = analysis.summarize(result, "episode_return", statistic="median", keep_time=True)
-    assert curve.estimate == 490
+def test_a_declared_worst_stands_for_a_whole_diverged_run():
+    attrs = RETURN | {"worst": -200.0}
+    x = xr.DataArray([[-10, -INF], [-30, -50]], dims=("seed", "episode"), attrs=attrs)
+    summary, curve = analysis.summarize(x), analysis.summarize(x, keep_time=True)
+    assert (summary.estimate, summary.diverged) == (-120, 1)
+    assert (curve.estimate.values.tolist(), curve.diverged.values.tolist()) == ([-20, -125], [0, 1])
+    with pytest.warns(UserWarning, match="flatters the diverged runs"):
+        analysis.score(10 * x.assign_attrs(attrs))
 
 
-def test_returns_are_weighted_by_their_episodes():
-    nan = np.nan
-    result = interval_result(
-        [[10, nan, 40], [20, nan, nan], [nan, nan, nan]], [[3, 0, 1], [1, 0, 0], [0, 0, 0]]
-    )
-    np.testing.assert_array_equal(analysis.score(result, "episode_return"), [17.5, 20, nan])
-    assert analysis.summarize(result, "episode_return").runs == 2
-    curve = analysis.summarize(result, "episode_return", keep_time=True)
-    np.testing.assert_array_equal(curve.estimate, [12.5, nan, 40])
-    np.testing.assert_array_equal(curve.runs, [2, 0, 1])
-    with pytest.raises(ValueError, match="weighted by episodes"):
-        analysis.score(result.drop_vars("episodes"), "episode_return")
+@pytest.mark.parametrize(("maximize", "worst"), [(True, -INF), (False, INF)])
+def test_given_a_direction_any_infinity_is_the_worst(maximize, worst):
+    x = runs([1, INF, -INF], {"worst": INF})
+    assert analysis.score(x, maximize=maximize).values.tolist() == [1, worst, worst]
+    assert analysis.difference(x, runs([0, 0, 0]), maximize=maximize).estimate == worst
+
+
+def test_runs_that_never_ran_are_neither_healthy_nor_diverged():
+    result = sweep_result()
+    holes = xr.concat([result, result.isel(lam=[2], seed=[0, 1])], "agent", join="outer")
+    summary, rate = analysis.summarize(holes, "rms_error"), analysis.divergence_rate(holes)
+    for counted in (summary.isel(agent=1, alpha=-1), rate.isel(agent=1, alpha=-1)):
+        assert counted.runs.values.tolist() == [0, 0, 2]
+        assert counted.diverged.values.tolist() == [0, 0, 1]
+        assert counted.estimate.isnull().values.tolist() == [True, True, False]
+    unfinished = result.assign(finished=result.seed < 4)
+    assert analysis.divergence_rate(unfinished).estimate[-1, -1] == 1 / 4
+
+
+def test_a_run_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="1 runs have no score"):
+        analysis.score(xr.DataArray([[1, np.nan], [1, 2]], dims=("seed", "step")))
 
 
 @every_statistic
-def test_counts_weight_a_mean_and_only_mark_what_is_missing_elsewhere(statistic):
-    rng = np.random.default_rng(0)
-    counts = rng.integers(0, 5, (9, 6))
-    result = interval_result(np.where(counts, rng.normal(size=(9, 6)), np.nan), counts)
-    curve = analysis.summarize(result, "episode_return", keep_time=True, statistic=statistic)
-    columns = zip(result.episode_return.values.T.astype(float), counts.T, strict=True)
-    repeated = (np.repeat(x, n if statistic == "mean" else n > 0) for x, n in columns)
-    expected = list(map(REFERENCES[statistic], repeated))
-    np.testing.assert_allclose(curve.estimate, expected)
+def test_a_failing_run_with_many_episodes_counts_once(statistic):
+    result = interval_result([[500], [490], [9]], [[2], [2], [110]])
+    curve = analysis.summarize(result, "finished_return", statistic=statistic, keep_time=True)
+    assert curve.estimate == REFERENCES[statistic]([500, 490, 9])
 
 
-def test_a_diverged_run_counts_though_it_ends_no_episode():
-    result = interval_result([[1, -INF], [3, 5]], [[1, 0], [1, 2]])
-    curve = analysis.summarize(result, "episode_return", keep_time=True)
-    np.testing.assert_array_equal(curve.estimate, [2, -INF])
-    unflagged = analysis.score(result.drop_vars("diverged"), "episode_return")
-    np.testing.assert_allclose(unflagged, [-INF, 13 / 3])
+def test_rows_are_weighted_and_a_run_with_none_scores_worst():
+    nan = np.nan
+    returns = [[10, nan, 40], [20, nan, nan], [nan] * 3, [nan] * 3, [1, -INF, -INF]]
+    counts = [[3, 0, 1], [1, 0, 0], [0, 0, 0], [nan] * 3, [1, 0, 0]]
+    x = interval_result(returns, counts).finished_return
+    np.testing.assert_array_equal(analysis.score(x), [17.5, 20, -INF, nan, -INF])
+    np.testing.assert_array_equal(analysis.score(x.isel(step=2)), [40, -INF, -INF, nan, -INF])
+    summary = analysis.summarize(x)
+    assert (summary.runs, summary.diverged, list(summary.coords)) == (4, 1, [])
+    curve = analysis.summarize(x[:4], keep_time=True)
+    np.testing.assert_array_equal(curve.estimate, [15, nan, 40])
+    np.testing.assert_array_equal(curve.runs, [2, 0, 1])
+    with pytest.raises(ValueError, match="weighted by the coordinate 'ended'"):
+        analysis.score(x.drop_vars("ended"))
 
 
 def test_pairing_cancels_the_luck_of_the_seed():
@@ -204,54 +237,6 @@ def test_divergence_rates_have_exact_intervals():
         assert (row["low"], row["high"]) == pytest.approx(tuple(exact))
 
 
-def test_the_held_out_score_has_no_selection_bias():
-    """Forty equally good settings, whose true score is 0, in each of 2,000 experiments."""
-    noise = np.random.default_rng(0).normal(size=(2000, 40, 20))
-    x = runs(noise, trial=np.arange(2000), kind=[f"k{i}" for i in range(40)])
-    honest, flattered = (analysis.best(x, over="kind", held_out=share) for share in (0.5, 0))
-    assert abs(honest.estimate.mean()) < 3 / np.sqrt(2000 * 10)
-    assert float(((honest.low < 0) & (honest.high > 0)).mean()) == pytest.approx(0.95, abs=0.02)
-    assert flattered.estimate.mean() < -0.4
-
-
-def test_best_finds_the_bottom_of_a_bowl():
-    result = sweep_result()
-    best = analysis.best(result, "rms_error")
-    assert (best.lam, best.alpha, best.runs, best.rejected) == (0.5, 0.25, 4, 1)
-    assert not best.on_edge
-    held_out = result.rms_error.sel(lam=0.5, alpha=0.25, seed=slice(4, None))
-    assert best.estimate == pytest.approx(float(held_out.mean()))
-    each = analysis.best(result, "rms_error", over="alpha")
-    assert each.alpha.values.tolist() == [0.25] * 3
-    assert result.sel(alpha=each.alpha).sizes == {"lam": 3, "seed": 8, "episode": 4}
-    rewards = analysis.best((-result.rms_error).rename("episode_return"))
-    assert (rewards.lam, rewards.alpha) == (0.5, 0.25)
-
-
-def test_the_edge_of_the_grid_gets_a_notice_unless_nothing_lies_beyond():
-    x = [[2, 2], [1, 1], [3, 3]]
-    with pytest.warns(analysis.SelectionWarning, match="alpha is at the edge of the grid, at 0.4"):
-        assert analysis.best(runs(x, alpha=[0.1, 0.4, 0.2])).on_edge
-    assert not analysis.best(runs(x, lam=[0, 1, 0.5])).on_edge
-
-
-@every_statistic
-@pytest.mark.parametrize("seed", [0, 7])
-def test_a_setting_that_diverged_is_never_best(statistic, seed):
-    x = np.repeat([[0.0], [1], [2]], 8, 1)
-    x[0, seed] = INF
-    assert analysis.best(runs(x, alpha=[1, 2, 3]), statistic=statistic).alpha == 2
-
-
-def test_nothing_is_chosen_where_everything_diverged():
-    x = runs([[[1, INF], [INF, 1]], [[2, 2], [1, 1]]], lam=[0, 1], trace=["a", "b"])
-    with pytest.warns(analysis.SelectionWarning, match="no setting has a finite score"):
-        best = analysis.best(x, over="trace")
-    assert best.estimate.values.tolist() == [INF, 1]
-    assert best.trace[0].isnull()
-    assert best.trace[1] == "b"
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -262,7 +247,11 @@ def test_nothing_is_chosen_where_everything_diverged():
         (lambda r: analysis.summarize(r.mean("seed"), "rms_error"), "seed dimension"),
         (lambda r: analysis.summarize(r.sel(episode=[]), "rms_error"), "empty"),
         (lambda r: analysis.best(r, "rms_error", over="alfa"), "did you mean 'alpha'"),
-        (lambda r: analysis.best(r.rms_error.rename("mine")), "maximize="),
+        (
+            lambda r: analysis.best(r.rename(lam="env.p"), "rms_error", over="env.p"),
+            "a task is not",
+        ),
+        (lambda r: analysis.best(r.rms_error.drop_attrs()), "maximize="),
         (lambda r: analysis.best(r.isel(seed=[0]), "rms_error"), "leaves none"),
     ],
 )

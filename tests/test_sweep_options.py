@@ -99,7 +99,8 @@ def test_a_task_without_true_values_says_so():
 
 @pytest.mark.parametrize("horizon", [{}, STEPS], ids=["episodes", "steps"])
 def test_reductions_equal_the_analysis_of_every_run(horizon):
-    options = {"axes": WILD, "seeds": 11, "block_runs": 30, **horizon}
+    names = ["rms_error", "episode_return"] + ["finished_return"] * bool(horizon)
+    options = {"axes": WILD, "seeds": 11, "block_runs": 30, "measures": names, **horizon}
     full = sweep(**options)
     by_time, by_seed, by_both = (
         sweep(**options, reduce=over) for over in ("time", "seed", ["seed", "time"])
@@ -109,21 +110,20 @@ def test_reductions_equal_the_analysis_of_every_run(horizon):
     for reduced in (by_seed, by_both):
         xr.testing.assert_equal(reduced.diverged, counts)
         assert (reduced.runs == 11).all()
-    for name in ("rms_error", "episode_return"):
+    for name in names:
         scores = analysis.score(full, name)
-        xr.testing.assert_allclose(by_time[name], scores)
+        xr.testing.assert_allclose(analysis.score(by_time, name), scores)
         means = analysis.summarize(full, name, keep_time=True, resamples=1).estimate
-        xr.testing.assert_allclose(by_seed[name], means)
+        xr.testing.assert_allclose(by_seed[name].reset_coords(drop=True), means)
         xr.testing.assert_allclose(by_both[name], scores.mean("seed"))
     tame = {"alpha": 0.1}
     errors = full.rms_error.sel(tame).astype(float).std("seed", ddof=1) / np.sqrt(11)
     xr.testing.assert_allclose(by_seed.rms_error_stderr.sel(tame), errors, rtol=1e-9)
     assert (by_both.rms_error_stderr.where(counts > 0, np.inf) == np.inf).all()
     if horizon:
-        x, w = full.episode_return.sel(tame), full.episodes.sel(tame)
-        n, squares = (w > 0).sum("seed"), (w * (x - by_seed.episode_return.sel(tame))) ** 2
-        errors = np.sqrt(n / (n - 1).where(n > 1) * squares.sum("seed")) / w.sum("seed")
-        xr.testing.assert_allclose(by_seed.episode_return_stderr.sel(tame), errors)
+        x = full.finished_return.sel(tame).astype(float)
+        errors = x.std("seed", ddof=1) / np.sqrt(x.count("seed"))
+        np.testing.assert_allclose(by_seed.finished_return_stderr.sel(tame), errors, atol=1e-12)
 
 
 def test_errors_on_recorded_data_are_weighted_by_the_steps_scored():

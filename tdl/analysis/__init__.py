@@ -1,31 +1,44 @@
-"""Statistics and plots for the results of sweeps.
+"""Statistics, plots and tables for the results of sweeps.
 
 Most functions take a sweep's dataset and the name of a measure, or any array with a `seed`
 dimension. A diverged run counts as the worst possible one: it is never skipped.
 """
 
+from tdl.analysis.aggregates import aggregate, performance_profile, probability_of_improvement
+from tdl.analysis.comparisons import interval_plot, profile_curves
 from tdl.analysis.curves import learning_curves, sensitivity_curves
 from tdl.analysis.labels import label_curves, mark_published
 from tdl.analysis.maps import heat_map, policy_map, value_map
+from tdl.analysis.markup import to_latex, to_markdown
+from tdl.analysis.panels import facets
 from tdl.analysis.runs import score
-from tdl.analysis.selection import SelectionWarning, best
+from tdl.analysis.selection import SelectionWarning, best, tuned
 from tdl.analysis.summaries import difference, divergence_rate, summarize
 from tdl.analysis.tables import rows, write_csv
 
 __all__ = [
     "SelectionWarning",
+    "aggregate",
     "best",
     "difference",
     "divergence_rate",
+    "facets",
     "heat_map",
+    "interval_plot",
     "label_curves",
     "learning_curves",
     "mark_published",
+    "performance_profile",
     "policy_map",
+    "probability_of_improvement",
+    "profile_curves",
     "rows",
     "score",
     "sensitivity_curves",
     "summarize",
+    "to_latex",
+    "to_markdown",
+    "tuned",
     "value_map",
     "write_csv",
 ]

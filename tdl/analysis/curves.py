@@ -1,6 +1,6 @@
 """Curves with confidence bands."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib
@@ -8,19 +8,23 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from tdl.analysis import style
-from tdl.analysis.runs import Data, dimensions, measured, score, time_of
+from tdl.analysis import layout, style
+from tdl.analysis.runs import Data, measured
+from tdl.analysis.selection import tuned
 from tdl.analysis.summaries import summarize
 
 MOST_CURVES = 40
+ENDS = ("estimate", "low", "high")
 
 
 def learning_curves(
     data: Data,
     measure: str | None = None,
     *,
+    tune: str | Iterable[str] | None = None,
     ax: Axes | None = None,
     statistic: str = "mean",
+    maximize: bool | None = None,
     confidence: float = 0.95,
     label: str | None = None,
     legend: bool = True,
@@ -31,15 +35,20 @@ def learning_curves(
     A cross marks where divergence ends a curve.
 
     Args:
+        tune: Axes to draw at their `tuned` values, such as each curve's best "alpha".
         label: Goes before each curve's settings in the legend.
         line: Passed to `Axes.plot`, such as `color=` or `linestyle=`.
     """
-    values = measured(data, measure)[0]
-    if (time := time_of(values)) is None:
+    values = _values(data, measure, tune, maximize, statistic)
+    if (time := layout.time_of(values)) is None:
         raise ValueError(f"a learning curve needs episodes or steps, not only {values.dims}")
-    _check_count(values, time)
-    summary = summarize(data, measure, keep_time=True, statistic=statistic, confidence=confidence)
-    ax = _draw(style.axes(ax), summary, time, label, legend, line)
+    names = _names(values, layout.groups(values, []))
+    summary = summarize(values, keep_time=True, statistic=statistic, confidence=confidence)
+    ends = summary[list(ENDS)].to_dataarray().transpose(..., time).values
+    ends = ends.reshape(len(ENDS), -1, values.sizes[time])
+    curves = {i: (values[time].values, ends[:, i]) for i in names}
+    ax = draw(style.axes(ax), names, curves, _colours(layout.cells(values), names), label, line)
+    finish(ax, time, summary.attrs["measure"], legend)
     if ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True)
     # An error that falls by many orders of magnitude has not exploded.
@@ -52,8 +61,10 @@ def sensitivity_curves(
     measure: str | None = None,
     *,
     x: str = "alpha",
+    tune: str | Iterable[str] | None = None,
     ax: Axes | None = None,
     statistic: str = "mean",
+    maximize: bool | None = None,
     confidence: float = 0.95,
     label: str | None = None,
     legend: bool = True,
@@ -64,22 +75,42 @@ def sensitivity_curves(
 
     Args:
         log: Whether `x` has a logarithmic scale. By default it follows the values' spacing.
-        label, line: As for `learning_curves`.
+        tune, label, line: As for `learning_curves`.
     """
-    scores = score(data, measure)
-    dimensions(scores, x, "x")
-    _check_count(scores, x)
-    summary = summarize(scores, statistic=statistic, confidence=confidence)
+    values = _values(data, measure, tune, maximize, statistic)
+    members = layout.groups(values, layout.named(values, x, "x"))
+    names = _names(values, members)
+    summary = summarize(values, statistic=statistic, confidence=confidence)
+    ends = np.stack([summary[name].values.ravel() for name in ENDS])
+    xs = layout.column(values, x)
+    # A path that an agent lacks has no value, and its score is drawn as a level line.
+    placed = ~layout.lacks(values, x) | (x in values.dims)
+    span, curves = np.array(list(dict.fromkeys(xs[placed]))), {}
+    for i in names:
+        cells = members.values.reshape(-1, members.shape[-1])[i]
+        cells = cells[cells >= 0]
+        level = not placed[cells].any()
+        curves[i] = (
+            (span, ends[:, [cells[0]] * len(span)]) if level else (xs[cells], ends[:, cells])
+        )
     ax = style.axes(ax)
-    if style.is_geometric(summary[x].values) if log is None else log:
-        ax.set_xscale("log")
-    _draw(ax, summary, x, label, legend, line)
-    return _limit(ax)
+    if style.is_geometric(span) if log is None else log:
+        style.log_scale(ax, span)
+    draw(ax, names, curves, _colours(members[..., 0], names), label, line)
+    return _limit(finish(ax, x, summary.attrs["measure"], legend))
+
+
+def _values(
+    data: Data, measure: str | None, tune: Any, maximize: bool | None, statistic: str
+) -> xr.DataArray:
+    if tune is None:
+        return measured(data, measure, maximize)
+    return tuned(data, measure, over=tune, maximize=maximize, statistic=statistic)
 
 
 def _limit(ax: Axes, start: float = 0) -> Axes:
     """Let exploding curves leave the axes."""
-    drawn = np.concatenate([np.asarray(curve.get_ydata(), float) for curve in ax.lines])
+    drawn = np.concatenate([[], *(np.asarray(curve.get_ydata(), float) for curve in ax.lines)])
     shown = style.tame(drawn, start)
     if 0 < shown.size < np.isfinite(drawn).sum() and ax.get_yscale() == "linear":
         margin = 0.05 * (np.ptp(shown) or abs(shown[0]) or 1)
@@ -87,35 +118,55 @@ def _limit(ax: Axes, start: float = 0) -> Axes:
     return ax
 
 
-def _check_count(values: xr.DataArray, x: Hashable) -> None:
-    curves = values.size // values.sizes[x] // values.sizes["seed"]
-    if curves > MOST_CURVES:
-        raise ValueError(f"{curves} curves are too many to read: pick some with .sel(...) first")
+def _names(values: xr.DataArray, members: xr.DataArray) -> dict[int, str]:
+    """By the number of each group of cells that has runs and copies no other, its curve's name."""
+    dims = [str(d) for d in members.dims[:-1]]
+    cells = members.values.reshape(-1, members.shape[-1])
+    ran = values.notnull().any([d for d in values.dims if d not in layout.dimensions(values)])
+    shown = (cells >= 0) & (ran.values.ravel() & ~layout.repeats(values, dims))[cells]
+    if (count := shown.any(1).sum()) > MOST_CURVES:
+        raise ValueError(
+            f"{count} curves are too many to read: pick some with .sel(...), or use tune= or facets"
+        )
+    lacks, names = {d: layout.lacks(values, d) for d in dims}, {}
+    for i in np.flatnonzero(shown.any(1)):
+        place = zip(dims, np.unravel_index(i, members.shape[:-1]), strict=True)
+        own = {d: members[d].values[j] for d, j in place if not lacks[d][cells[i, 0]]}
+        names[int(i)] = style.caption(own)
+    return names
 
 
-def _draw(
-    ax: Axes, summary: xr.Dataset, x: str, label: str | None, legend: bool, line: dict[str, Any]
+def draw(
+    ax: Axes,
+    names: dict[int, str],
+    curves: dict[int, tuple[np.ndarray, np.ndarray]],
+    colours: list[Any],
+    label: str | None,
+    line: dict[str, Any],
 ) -> Axes:
-    numeric = style.is_numeric(summary[x])
-    summary = (summary.sortby(x) if numeric else summary).transpose(..., x)
-    xs = summary[x].values if numeric else np.array([style.text(v) for v in summary[x].values])
-    others, shape = summary.estimate.dims[:-1], summary.estimate.shape[:-1]
-    colours = _colours(summary, others)
-    for number, index in enumerate(np.ndindex(shape)):
-        y, low, high = (summary[name].values[index] for name in ("estimate", "low", "high"))
-        names = [style.text(label)] if label else []
-        names += [_setting(summary[d], i) for d, i in zip(others, index, strict=True)]
-        name = ", ".join(names) + (" (diverged)" if np.isinf(y).all() else "")
-        # An interval in which no episode ended has no value, and the curve passes over it.
-        at, y, low, high = (v[~np.isnan(y)] for v in (xs, y, low, high))
+    """Draw curves, each given as its x [points] and its estimate, low and high [3, points]."""
+    for (i, (xs, ends)), colour in zip(curves.items(), colours, strict=True):
+        if style.is_numeric(xs):
+            xs, ends = np.sort(xs), ends[:, xs.argsort()]
+        else:
+            xs = np.array([style.text(value) for value in xs])
+        # The curve passes over a point without a value, such as a setting that never ran.
+        at, y, low, high = (v[~np.isnan(ends[0])] for v in (xs, *ends))
         finite = np.isfinite(y)
-        defaults = {"color": colours[number], "marker": "o" if finite.sum() == 1 else None}
+        name = ", ".join(filter(None, [label and style.text(label), names[i]]))
+        name += "" if finite.any() else " (diverged)"
+        defaults = {"color": colour, "marker": "o" if finite.sum() == 1 else None}
         (curve,) = ax.plot(at, np.where(finite, y, np.nan), label=name.strip(), **defaults | line)
         colour, banded = curve.get_color(), finite & np.isfinite(low) & np.isfinite(high)
         ax.fill_between(at, low, high, where=banded, color=colour, alpha=0.18, linewidth=0)
         if (last := np.flatnonzero(finite[:-1] & ~finite[1:])).size:
             ax.plot(at[last], y[last], "x", color=colour)
-    ax.set(xlabel=style.title(x), ylabel=style.title(summary.attrs["measure"]))
+    return ax
+
+
+def finish(ax: Axes, x: str, y: str, legend: bool) -> Axes:
+    """Name the axes and the curves."""
+    ax.set(xlabel=style.title(x), ylabel=style.title(y))
     if legend and (entries := len(ax.get_legend_handles_labels()[0])):
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": -(-entries // 15)}
         place: dict[str, Any] = beside if entries > 5 else {}
@@ -123,15 +174,12 @@ def _draw(
     return ax
 
 
-def _setting(axis: xr.DataArray, i: int) -> str:
-    value = style.text(axis.values[i])
-    return value if axis.dtype.kind in "OU" else f"{style.title(axis.name)} = {value}"
-
-
-def _colours(summary: xr.Dataset, others: Sequence[Hashable]) -> list[Any]:
+def _colours(groups: xr.DataArray, names: dict[int, str]) -> list[Any]:
     """Shades in order for a numeric axis or many curves. None takes the axes' next colour."""
-    count = int(np.prod([summary.sizes[d] for d in others]))
-    ordered = len(others) == 1 and style.is_numeric(summary[others[0]]) and count > 2
-    if ordered or count > 10:
-        return list(matplotlib.colormaps["plasma"](np.linspace(0, 0.78, count)))
-    return [None] * count
+    if groups.ndim == 1 and style.is_numeric(groups[groups.dims[0]]) and groups.size > 2:
+        shades = np.linspace(0, 0.78, groups.size)[list(names)]
+    elif len(names) > 10:
+        shades = np.linspace(0, 0.78, len(names))
+    else:
+        return [None] * len(names)
+    return list(matplotlib.colormaps["plasma"](shades))

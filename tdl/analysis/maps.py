@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from numpy.typing import ArrayLike
 
-from tdl.analysis import bootstrap, style
-from tdl.analysis.runs import Data, dimensions, score
-from tdl.analysis.summaries import check_statistic
+from tdl.analysis import bootstrap, layout, style
+from tdl.analysis.runs import Data, measured, scored
 from tdl.envs.maps import MOVES
 
 MOST_TICKS = 10
@@ -26,37 +25,35 @@ def heat_map(
     y: str = "lam",
     ax: Axes | None = None,
     statistic: str = "mean",
+    maximize: bool | None = None,
     **image: Any,
 ) -> Axes:
     """The runs' scores over two settings, with a cell for each pair of values.
 
     A cross marks each setting on which any run diverged. Its cell is grey if that makes the
-    statistic infinite.
+    statistic infinite, as is the cell of a setting that never ran.
 
     Args:
         image: Passed to `Axes.imshow`, such as `vmax=` or `cmap=`.
     """
-    check_statistic("statistic", statistic)
-    scores = score(data, measure)
-    dimensions(scores, [x, y], "an axis of the map")
-    scores = scores.squeeze(
-        [d for d, n in scores.sizes.items() if n == 1 and d not in (x, y, "seed")]
-    )
-    if extra := [d for d in scores.dims if d not in (x, y, "seed")]:
+    bootstrap.check_statistic("statistic", statistic)
+    scores, diverged = scored(measured(data, measure, maximize))
+    members = layout.groups(scores, layout.named(scores, [x, y], "an axis of the map"))
+    if extra := [d for d in members.dims[:-1] if members.sizes[d] > 1]:
         raise ValueError(f"a heat map shows two settings: pick one {extra[0]} with .sel(...) first")
-    scores = scores.sortby([d for d in (x, y) if style.is_numeric(scores[d])])
-    runs = scores.transpose(y, x, "seed").values
-    cells = bootstrap.estimate(runs.reshape(-1, runs.shape[-1]), None, statistic)
+    (xs, across), (ys, up) = (layout.levels(layout.column(scores, a), sort=True) for a in (x, y))
+    cells, crossed = np.full((len(ys), len(xs)), np.nan), np.zeros((len(ys), len(xs)), bool)
+    cells[up, across] = bootstrap.estimate(scores.values, statistic).ravel()
+    crossed[up, across] = diverged.values.any(-1).ravel()
     if (shown := style.tame(cells)).size and "norm" not in image:
         image = {"vmin": shown.min(), "vmax": shown.max()} | image
     ax, image = style.axes(ax), {"origin": "lower", "aspect": "auto"} | image
-    _show(ax, cells.reshape(runs.shape[:2]), style.title(scores.name or "value"), "0.85", image)
-    rows, columns = np.nonzero(np.isinf(runs).any(-1))
+    _show(ax, cells, style.title(scores.name or "value"), "0.85", image)
+    rows, columns = np.nonzero(crossed)
     if rows.size:
-        size = min(6, 200 / max(runs.shape[:2]))
+        size = min(6, 200 / max(cells.shape))
         ax.plot(columns, rows, "x", color="crimson", ms=size, mew=size / 6, label="diverged")
-    for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
-        values = scores[name].values
+    for axis, name, values in ((ax.xaxis, x, xs), (ax.yaxis, y, ys)):
         ticks = range(0, len(values), -(-len(values) // MOST_TICKS))
         axis.set_ticks(ticks, [style.text(values[i], digits=3) for i in ticks])
         axis.set_label_text(style.title(name))

@@ -1,10 +1,14 @@
 """What the plots share: axes, names, colours and scales."""
 
+import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from tdl.analysis.tables import plain
 
@@ -14,8 +18,10 @@ NAMES = {
     "gamma": "γ",
     "epsilon": "ε",
     "kappa": "κ",
+    "iqm": "IQM",
     "rms_error": "RMS error",
     "episode_return": "return per episode",
+    "finished_return": "return per finished episode",
     "episode_length": "steps per episode",
 }
 
@@ -31,8 +37,8 @@ def axes(ax: Axes | None) -> Axes:
 
 def title(name: Any) -> str:
     """How a setting or a measure is written in a plot."""
-    name = str(name)
-    return NAMES.get(name.rpartition(".")[2]) or text(name.replace("_", " "))
+    words = (NAMES.get(word.rpartition(".")[2], word) for word in str(name).split(" "))
+    return text(" ".join(words).replace("_", " "))
 
 
 def text(value: Any, digits: int = 4) -> str:
@@ -42,6 +48,26 @@ def text(value: Any, digits: int = 4) -> str:
         return f"{value:.{digits}g}"
     # To matplotlib, a dollar sign starts mathematics and a leading underscore hides a label.
     return re.sub("^_", "\N{ZERO WIDTH SPACE}_", str(value)).replace("$", r"\$")
+
+
+def caption(settings: Mapping[str, Any]) -> str:
+    """How some axes' values are written in a plot. A name needs no axis before it."""
+    return ", ".join(
+        f"{title(axis)} = {text(value)}" if isinstance(plain(value), int | float) else text(value)
+        for axis, value in settings.items()
+    )
+
+
+def panels(count: int, columns: int | None = None, figure: Figure | None = None) -> list[Axes]:
+    """Panels in rows, on the given figure or else on a new one."""
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure(layout="constrained")
+    columns = columns or (count if count <= 3 else math.ceil(math.sqrt(count)))
+    rows = -(-count // columns)
+    figure.set_size_inches(1 + 4.2 * columns, 0.4 + 3.3 * rows)
+    return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
 def is_numeric(values: Any) -> bool:
@@ -54,6 +80,15 @@ def is_geometric(values: np.ndarray) -> bool:
         return False
     linear, logarithmic = (np.diff(x) for x in (values, np.log(values)))
     return bool(logarithmic.std() / logarithmic.mean() < linear.std() / linear.mean())
+
+
+def log_scale(ax: Axes, values: np.ndarray) -> None:
+    """Make x logarithmic. Over a short span, matplotlib's own labels would overlap."""
+    ax.set_xscale("log")
+    if values.size and is_numeric(values) and values.max() <= 50 * values.min():
+        ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.xaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def tame(values: np.ndarray, start: float = 0) -> np.ndarray:

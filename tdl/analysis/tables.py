@@ -13,10 +13,13 @@ from tdl.sweeps.labels import label
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def rows(summary: xr.Dataset) -> list[dict[str, Any]]:
-    """One dict for each cell of a summary: its coordinates, then its variables."""
-    names = dict.fromkeys([*summary.dims, *summary.coords, *summary.data_vars])
-    sizes = dict(summary.sizes)
+def rows(summary: xr.Dataset, order: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """One dict for each cell of a summary: its coordinates, then its variables.
+
+    The dimensions in `order` come first, and the last dimension varies fastest.
+    """
+    sizes = {d: summary.sizes[d] for d in (*order, *summary.dims)}
+    names = dict.fromkeys([*sizes, *summary.coords, *summary.data_vars])
     columns = {str(n): summary[n].variable.set_dims(sizes).values.ravel() for n in names}
     cells = zip(*columns.values(), strict=True)
     return [dict(zip(columns, cell, strict=True)) for cell in cells]
@@ -34,6 +37,12 @@ def write_csv(table: xr.Dataset | Iterable[Mapping[str, Any]], path: str | os.Pa
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, names))
         writer.writerows([_cell(row.get(name, "")) for name in names] for row in table)
+
+
+def check_summary(summary: xr.Dataset) -> xr.Dataset:
+    if not isinstance(summary, xr.Dataset) or not {"estimate", "low", "high"} <= {*summary}:
+        raise TypeError("this needs a summary with intervals, as from summarize, best or aggregate")
+    return summary
 
 
 def columns_of(table: Iterable[Mapping[str, Any]]) -> list[str]:

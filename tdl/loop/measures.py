@@ -122,7 +122,6 @@ BUILT_IN = {
         Measure("scored"),
     )
 }
-HIGHER_IS_BETTER = ("reward", "episode_return")
 PER_EPISODE = ("episode_return", "episode_length")
 PER_INTERVAL = ("reward", "episodes", "episode_return")
 
