@@ -25,6 +25,7 @@ nav:
   - Experiment:
       - sweeps.md
       - analysis.md
+      - reports.md
       - studies.md
   - Inside:
       - performance.md
