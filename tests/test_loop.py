@@ -99,11 +99,16 @@ def test_chosen_measures():
     close(measures.n, np.array([4, 8, 10]))
 
 
-def test_a_task_without_values_is_scored_only_on_request():
-    env = FiniteMDP(transitions=[[[1]]], rewards=[[1]], start=[1])
-    assert "rms_error" not in tdl.run(tdl.TDLambda(), env, key(), steps=1)[1]
-    with pytest.raises(tdl.exact.Undefined):
-        tdl.run(tdl.TDLambda(), env, key(), steps=1, measures=["rms_error"])
+def test_a_task_without_values_has_errors_of_nan_however_it_is_run():
+    agent, env = tdl.TDLambda(), FiniteMDP(transitions=[[[1]]], rewards=[[1]], start=[1])
+    run = functools.partial(tdl.run, key=key(), steps=1)
+    sweep = functools.partial(tdl.sweep, seeds=1, steps=1)
+    for call in (lambda *x: run(*x)[1], jax.jit(lambda *x: run(*x)[1]), sweep):
+        with pytest.warns(UserWarning, match="rms_error is NaN"):
+            assert np.isnan(call(agent, env).rms_error).all()
+    for call in (run, sweep):
+        with pytest.raises(tdl.exact.Undefined):
+            call(agent, env, measures=["rms_error"])
 
 
 def test_a_given_policy_is_followed_and_scored():

@@ -1,4 +1,4 @@
-"""What newcomers get wrong. Each mistake gets a one-line error that names the cause and the fix."""
+"""What newcomers get wrong. Each mistake gets one line that names the cause and the fix."""
 
 import dataclasses
 from typing import NamedTuple
@@ -236,7 +236,7 @@ MISTAKES = {
     "a plain object for a state": (lambda: run(agent(init=lambda *_: Plain())), "NamedTuple"),
     "if on a step": (
         lambda: updating(lambda a, s, t: (s if t.last else State(-s.w), {})),
-        r"Mine.update \(test_mistakes.py, line \d+\) branches in Python.*jnp.where",
+        "Mine.update branches in Python.*jnp.where",
     ),
     "if on a field": (lambda: updating(lambda a, s, t: (a.alpha > 0 and s, {})), "static=True"),
     "if in predict": (lambda: run(agent(predict=lambda a, s, obs: obs or 0)), "Mine.predict"),
@@ -286,8 +286,10 @@ def test_the_error_names_the_cause_and_the_fix(mistake, message):
     with pytest.raises((TypeError, ValueError, dataclasses.FrozenInstanceError)) as error:
         mistake()
     assert error.match(message)
-    assert "\n" not in str(error.value)
-    assert len(str(error.value)) < 300
+    notes = [note for note in getattr(error.value, "__notes__", ()) if note.startswith("tdl: ")]
+    (ours,) = notes or [str(error.value)]
+    assert "\n" not in ours
+    assert len(ours) < 300
 
 
 def test_the_agent_and_task_behind_the_mistakes_are_sound(compilations):

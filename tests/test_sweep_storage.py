@@ -475,7 +475,7 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(
 
     def save_and_die(self, carry):
         save(self, carry)
-        saved.append(int(np.min(1000 * carry.row + carry.tally.steps)))
+        saved.append(int(np.min(1000 * carry.row + carry.totals.steps)))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as dying:

@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -34,7 +33,12 @@ MISUSES: dict[type[Exception], str] = {
         f"needs a traced value as a Python number: keep it an array, and use jax.numpy; {STATIC}"
     ),
 }
-_LIBRARIES = tuple(str(Path(module.__file__ or "").parent) for module in (jax, np))
+IS_TRACED = (
+    "is traced by JAX. So x.at[i].set(y) takes the place of x[i] = y, and a field that sets a "
+    "shape must be declared with tdl.field(static=True)"
+)
+NO_KEY = "was given no key. If it draws random numbers it needs a key: pass key=jax.random.key(0)"
+NO_STATES = "was given states=None. As these observations are arrays, use spec.obs_shape"
 
 
 def spec_of(env: Env[Any]) -> Spec:
@@ -50,7 +54,7 @@ def spec_of(env: Env[Any]) -> Spec:
 def init(agent: Agent[Any], key: Array, spec: Spec) -> Tree:
     """`agent.init`."""
     _check_order(agent, "init", "key", "spec")
-    with explained(agent, "init"):
+    with explained(agent, "init", NO_STATES if spec.states is None else ""):
         return _arrays(_name(agent, "init"), agent.init(key, spec))
 
 
@@ -73,7 +77,7 @@ def learn(
     shown = method if agent.has_episode_work else "update"
     where, before = _name(agent, shown), jax.tree.map(lambda x: x, state)
     _check_order(agent, shown, "state", "step", "key")
-    with explained(agent, shown, keyless=key is None):
+    with explained(agent, shown, NO_KEY if key is None else ""):
         result = getattr(agent, method)(state, step, key)
     if not (_is_pair(result) and isinstance(result[1], Mapping)):
         raise TypeError(
@@ -122,29 +126,18 @@ def step(env: Env[Any], state: Tree, action: Array, key: Array) -> tuple[Tree, O
 
 
 @contextlib.contextmanager
-def explained(owner: object, method: str, keyless: bool = False) -> Iterator[None]:
-    """Turns JAX's complaints about Python on traced values into one line, with the user's own."""
+def explained(owner: object, method: str, hint: str = "") -> Iterator[None]:
+    """Adds a note to what JAX raises about Python on traced values, in the library's own terms."""
     try:
         yield
     except (TypeError, IndexError) as error:
-        if (advice := _advice(error, keyless)) is None:
-            raise
-        frames = traceback.extract_tb(error.__traceback__)
-        last = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)][-1]
-        place = f"{Path(last.filename).name}, line {last.lineno}"
-        raise TypeError(f"{_name(owner, method)} ({place}) {advice}") from None
-
-
-def _advice(error: Exception, keyless: bool) -> str | None:
-    if keyless and "NoneType" in str(error) and "key" in str(error):
-        return "draws random numbers, so it needs a key: pass key=jax.random.key(0)"
-    if "concrete values of integer type" in str(error):
-        if "got (None" in str(error):
-            return "has None for a size: if observations are arrays, use spec.obs_shape, not states"
-        return "takes a shape from a traced value: declare that field with tdl.field(static=True)"
-    if "JAX arrays are immutable" in str(error):
-        return "assigns into an array: write x = x.at[i].set(y), or x.at[i].add(y)"
-    return next((advice for kind, advice in MISUSES.items() if isinstance(error, kind)), None)
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        ours = frame.f_globals.get("__name__", "").startswith("tdl.")
+        noted = any(note.startswith("tdl: ") for note in getattr(error, "__notes__", ()))
+        advice = next((text for kind, text in MISUSES.items() if isinstance(error, kind)), None)
+        if not noted and (advice or not ours):
+            error.add_note(f"tdl: {_name(owner, method)} {advice or hint or IS_TRACED}")
+        raise
 
 
 def same_types(where: str, old: Tree, new: Tree) -> Tree:

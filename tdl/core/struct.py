@@ -36,14 +36,17 @@ def field(*, static: bool = False, check: Check | None = None, **options: Any) -
 class Struct:
     """A frozen, keyword-only dataclass that is a pytree. Fields are traced unless static."""
 
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        if not getattr(cls, "_has_own_init", False):
+            wording.check_arguments(cls, args, settings)
+        return super().__new__(cls)
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         wording.check_definition(cls)
-        has_own_init = "__init__" in vars(cls)
+        cls._has_own_init = "__init__" in vars(cls)  # type: ignore[attr-defined]
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls.__setattr__ = wording.refuse_assignment  # type: ignore[method-assign]
-        if not has_own_init:
-            cls.__init__ = wording.explaining_arguments(cls.__init__)  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)
         static = [f.name for f in fields if f.metadata.get("static")]
         traced = [f.name for f in fields if f.name not in static]

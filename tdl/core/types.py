@@ -65,6 +65,10 @@ class Spec:
         """Whether an action is an array of floats rather than an integer."""
         return self.action_shape is not None
 
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return () if self.predictions is None else (self.predictions,)
+
     def blank_obs(self) -> Array:
         """Zeros of an observation's shape and type."""
         return jnp.zeros(self.obs_shape, float if self.states is None else jnp.int32)
@@ -122,3 +126,8 @@ class Outcome(NamedTuple):
     """Whether the episode is cut here for a reason other than the spec's time limit."""
     discount: Any = None
     """The discount of `obs`, where it differs from the environment's γ."""
+
+    def ends(self, steps: Array, spec: Spec) -> Array:
+        """Whether the episode is over, once it has taken this many steps."""
+        over = jnp.logical_or(self.terminal, self.truncated)
+        return over if spec.time_limit is None else over | (steps >= spec.time_limit)

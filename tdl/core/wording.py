@@ -2,10 +2,9 @@
 
 import dataclasses
 import difflib
-import functools
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 ELSEWHERE = {
@@ -61,39 +60,26 @@ def refuse_assignment(self: object, name: str, value: Any) -> NoReturn:
     )
 
 
-def explaining_arguments(init: Callable[..., None]) -> Callable[..., None]:
-    """A dataclass's `__init__`, with better errors for arguments that it does not take."""
-
-    @functools.wraps(init)
-    def explained(self: Any, *args: Any, **settings: Any) -> None:
-        try:
-            init(self, *args, **settings)
-        except TypeError:
-            if message := _misfit(type(self), args, settings):
-                raise TypeError(message) from None
-            raise
-
-    return explained
-
-
-def _misfit(cls: type, args: tuple[Any, ...], settings: dict[str, Any]) -> str | None:
+def check_arguments(cls: type, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+    """Raise for arguments that a dataclass does not take, with more help than Python gives."""
     fields = {f.name: f for f in dataclasses.fields(cls) if f.init}
     positional = [name for name, f in fields.items() if not f.kw_only]
     if len(args) > len(positional):
         names = ", ".join(name if name in positional else f"{name}=" for name in fields)
-        return f"{cls.__name__} takes its settings by name: {names}"
-    for name in (name for name in settings if name not in fields):
-        if message := lacks_type(cls, name):
-            return message
-        start = f"{cls.__name__} has no setting {name!r}"
-        for part, f in fields.items():
-            if name in getattr(f.default, "__dataclass_fields__", ()):
-                return f"{start}: write {part}={type(f.default).__name__}({name}=...)"
-        for (sign, names), advice in ELSEWHERE.items():
-            if sign in fields and name in names.split():
-                return f"{start}: {advice}"
-        return f"{start}; {suggest(name, fields)}"
-    return None
+        raise TypeError(f"{cls.__name__} takes its settings by name: {names}")
+    for name in settings.keys() - fields.keys():
+        unknown = f"{cls.__name__} has no setting {name!r}{_where_it_belongs(name, fields)}"
+        raise TypeError(lacks_type(cls, name) or unknown)
+
+
+def _where_it_belongs(name: str, fields: dict[str, dataclasses.Field[Any]]) -> str:
+    for part, f in fields.items():
+        if name in getattr(f.default, "__dataclass_fields__", ()):
+            return f": write {part}={type(f.default).__name__}({name}=...)"
+    for (sign, names), advice in ELSEWHERE.items():
+        if sign in fields and name in names.split():
+            return f": {advice}"
+    return f"; {suggest(name, fields)}"
 
 
 def lacks_type(cls: type, name: str) -> str | None:

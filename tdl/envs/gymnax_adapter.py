@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.dtypes import cast_like, strongly_typed
 from tdl.core import Array, Env, Outcome, Scalar, Spec, Tree, checks, field
 from tdl.envs.gymnax_parts import Params, Task, as_array, entries, spec_of, with_entries
 
@@ -67,7 +68,7 @@ class Gymnax(Env[Any]):
         env = self.task.env
         with _explaining_x64(self.task):
             obs, state = (env.reset_env if self.task.bare else env.reset)(key, self.params)
-        obs, state = self._observation(obs), _like(state, state)
+        obs, state = self._observation(obs), strongly_typed(state)
         return state if self.task.bare else Wrapped(state, obs, jnp.bool_(False)), obs
 
     def restart(self, state: Any, key: Array) -> tuple[Any, Array]:
@@ -86,7 +87,7 @@ class Gymnax(Env[Any]):
         terminal, truncated = (jnp.asarray(x, bool).reshape(()) for x in outcome[2:4])
         if self.finite_horizon:
             terminal, truncated = terminal | truncated, jnp.bool_(False)
-        return _like(state, after), Outcome(outcome.obs, reward, terminal, truncated)
+        return cast_like(state, after), Outcome(outcome.obs, reward, terminal, truncated)
 
     def _bare(self, state: Any, action: Array, key: Array) -> tuple[Any, Outcome]:
         """A step without the reset that gymnax's `step` computes every time."""
@@ -145,17 +146,6 @@ class Gymnax(Env[Any]):
         # The limit follows the parameters, unless theirs is a tracer.
         limit = self.time_limit if checks.is_traced(getattr(params, LIMIT, None)) else None
         return super().replace(**{"time_limit": limit} | own | {"params": params})
-
-
-def _like(old: Tree, new: Tree) -> Tree:
-    """`new` as arrays of `old`'s types, which gymnax lets drift between `reset` and `step`."""
-
-    def cast(old: Any, new: Any) -> Array:
-        old = jnp.asarray(old)
-        is_key = jnp.issubdtype(old.dtype, jax.dtypes.prng_key)
-        return new if is_key else jax.lax.convert_element_type(new, old.dtype)
-
-    return jax.tree.map(cast, old, new)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,6 @@
-"""What a run holds between two steps, and what keeps its types steady."""
+"""What a run holds between two steps."""
 
 from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
-from jax import lax
 
 from tdl.core import Array, Record, Tree
 from tdl.core.random import Streams
@@ -24,8 +20,12 @@ class World(NamedTuple):
     rewards: Sum
     over: Array
 
+    def moved(self, state: Tree, obs: Array, reward: Array, over: Array) -> "World":
+        """One step later."""
+        return World(state, obs, None, self.episode, self.t + 1, self.rewards.add(reward), over)
 
-class Tally(NamedTuple):
+
+class Totals(NamedTuple):
     """The totals of the current row."""
 
     steps: Array
@@ -36,6 +36,14 @@ class Tally(NamedTuple):
     score: scoring.Score | None
     ended: step_returns.Ended | None
 
+    def with_episode(self, world: World) -> "Totals":
+        """With the episode that has just ended."""
+        total = world.rewards.total
+        ended = self.ended and self.ended.add(total, world.t, self.steps)
+        return self._replace(
+            episodes=self.episodes + 1, returns=self.returns.add(total), ended=ended
+        )
+
 
 class Carry(NamedTuple):
     """All there is to a run in progress."""
@@ -43,7 +51,7 @@ class Carry(NamedTuple):
     streams: Streams
     learner: Tree  # the agent's state
     world: World
-    tally: Tally
+    totals: Totals
     row: Array  # rows finished
     diverged: Array
     highest: Highest
@@ -64,24 +72,3 @@ class Budget(NamedTuple):
     first: Any  # at most the run's own row, so that runs in a batch can share it
     stop: Any
     steps: Any
-
-
-def outline(tree: Tree) -> tuple[Any, list[tuple[int, ...]]]:
-    return jax.tree.structure(tree), [jnp.shape(x) for x in jax.tree.leaves(tree)]
-
-
-def firm(x: Any) -> Array:
-    """`x` as an array whose type is not weak, so that a carry's types never change."""
-    x = jnp.asarray(x)
-    return lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
-
-
-def like(old: Tree, new: Tree) -> Tree:
-    """`new`, with any Python numbers in it given the types that they have in `old`."""
-
-    def cast(old: Array, new: Any) -> Array:
-        new = jnp.asarray(new)
-        weak = getattr(new, "weak_type", False) and jnp.result_type(old, new) == old.dtype
-        return lax.convert_element_type(new, old.dtype) if weak else new
-
-    return jax.tree.map(cast, old, new)

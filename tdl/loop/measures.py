@@ -156,9 +156,9 @@ def sources(measures: Sequence[tuple[str, Measure]]) -> list[str]:
     return [m.source for _, m in measures if isinstance(m.source, str)]
 
 
-def info_keys(measures: Measures, horizon: Horizon) -> list[str]:
-    """The measures that the loop itself lacks."""
-    return [source for source in sources(measures) if source not in _of_the_loop(horizon)]
+def info_keys(measures: Measures, horizon: Horizon, own: tuple[str, ...]) -> list[str]:
+    """The measures that are neither the loop's nor the environment's `own`."""
+    return [source for source in sources(measures) if source not in _of_the_loop(horizon) + own]
 
 
 def check_info(keys: list[str], info: Mapping[str, Any], horizon: Horizon) -> None:

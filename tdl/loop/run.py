@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from tdl import exact
 from tdl._jax.authorship import is_stock
 from tdl._jax.buffers import check_buffers
 from tdl._jax.compiling import jit_current
@@ -15,8 +14,8 @@ from tdl.core.random import Streams, key_at
 from tdl.loop import trial, truth
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
-from tdl.loop.measures import Wanted, choose, errors_in
-from tdl.loop.pairing import check_lam, check_pair
+from tdl.loop.measures import Wanted
+from tdl.loop.pairing import check_pair
 from tdl.loop.ranges import HIGHEST
 
 State = TypeVar("State")
@@ -57,19 +56,10 @@ def run(
             "go on with tdl.problem(env, key), for the key of the first run"
         )
     env = problem(env, key)
-    horizon.check(agent, env)
-    check_lam(agent, env)
-    named = choose(measures, horizon, env.has_model and agent.target is not None, env.measures)
-    known = None
-    if (errors := errors_in(named)) and agent.target is not None:
-        action_values = truth.predicts_action_values(agent, env.spec)
-        try:
-            known = truth.solve_anywhere(env, agent.target, action_values, errors)
-        except exact.Undefined:
-            if measures is not None:
-                raise
-            named = choose(None, horizon, scored=False)
-    loop = Loop(agent=agent, env=env, truth=known, horizon=horizon, measures=named)
+    loop = Loop.of(agent, env, horizon, measures)
+    if loop.truth is not None:
+        solved = truth.solve_anywhere(env, agent.target, loop.truth, needed=measures is not None)
+        loop = loop.replace(truth=solved)
     learned, table = _run(loop, key, state)
     if not checks.is_traced(highest := table.pop(HIGHEST)):
         highest.check(agent, env)

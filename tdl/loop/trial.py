@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl._jax.compiling import jit_current
+from tdl._jax.dtypes import cast_like
 from tdl.core import Array, Env, Outcome, Spec, guards, when
 from tdl.core.random import below, key_at, uniform
 from tdl.loop.ranges import bad_observation
@@ -27,21 +28,17 @@ def walk(env: Env[Any], stream: Array) -> Walk:
     """Act at random, across the ends of episodes. `stream` is two words, as in `Streams`."""
     env, spec = env.draw(key_at(stream, 3)), guards.spec_of(env)
 
-    def firm(new: Any, old: Any) -> Any:
-        return jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), new, old)
-
     def step(carry: Any, i: Array) -> tuple[Any, Walk]:
         (state, obs), t = carry
-        action = scatter(key_at(stream, 0, i), spec, "action")
+        action = sample(key_at(stream, 0, i), spec, "action")
         state, outcome = guards.step(env, state, action, key_at(stream, 1, i))
-        over = jnp.logical_or(outcome.terminal, outcome.truncated)
-        over |= t + 1 >= (spec.time_limit or STEPS)
+        over = outcome.ends(t + 1, spec)
 
         def restart(now: Any) -> Any:
             new = guards.reset(env, lambda key: env.restart(now[0], key), key_at(stream, 2, i + 1))
-            return firm(new, now)
+            return cast_like(now, new)
 
-        after = when(over, restart, firm((state, outcome.obs), carry[0]))
+        after = when(over, restart, cast_like(carry[0], (state, outcome.obs)))
         if outcome.discount is None:
             outcome = outcome._replace(discount=env.gamma)
         return (after, jnp.where(over, 0, t + 1)), Walk(obs, action, outcome)
@@ -50,7 +47,7 @@ def walk(env: Env[Any], stream: Array) -> Walk:
     return jax.lax.scan(step, (first, jnp.int32(0)), jnp.arange(STEPS, dtype=jnp.int32))[1]
 
 
-def scatter(key: Array, spec: Spec, what: str) -> Array:
+def sample(key: Array, spec: Spec, what: str) -> Array:
     """A random "obs" or "action" that the spec allows. A missing bound is 2 from the other."""
     is_obs = what == "obs"
     blank = spec.blank_obs() if is_obs else spec.blank_action()

@@ -1,5 +1,6 @@
 """True values, solved on the host and passed into a run to score its predictions."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -74,32 +75,38 @@ def unknown(spec: Spec, action_values: bool, errors: tuple[str, ...]) -> Truth:
     return Truth(ones * np.nan, dict.fromkeys(errors, ones))
 
 
-def solve_anywhere(
-    env: Env[Any], target: Target, action_values: bool, errors: tuple[str, ...]
-) -> Truth:
-    """`solve`, also for a traced environment or policy. If those have no truth, it is NaN."""
+def solve_like(env: Env[Any], target: Target, unsolved: Truth, *, needed: bool) -> Truth:
+    """`solve`, for what `unsolved` has. Where there is no truth, it raises or else warns."""
+    try:
+        return solve(env, target, unsolved.values.ndim > 1, tuple(unsolved.weights))
+    except exact.Undefined as error:
+        if needed:
+            raise
+        names = " and ".join(unsolved.weights)
+        warnings.warn(f"{names} is NaN for some runs: {error}", stacklevel=1)
+        return unsolved
+
+
+def solve_anywhere(env: Env[Any], target: Any, unsolved: Truth, *, needed: bool) -> Truth:
+    """`solve_like`, also for a traced environment or policy, for which it cannot raise."""
     if not checks.is_traced((env, target)):
         with jax.ensure_compile_time_eval():
-            return solve(env, target, action_values, errors)
-    missing = unknown(env.spec, action_values, errors)
+            return solve_like(env, target, unsolved, needed=needed)
 
     def on_host(*problem: Any) -> Truth:
-        try:
-            env, target = jax.tree.map(np.asarray, problem)
-            truth = solve(env, target, action_values, errors)
-        except exact.Undefined:
-            return missing
-        return jax.tree.map(lambda x: np.asarray(x, missing.values.dtype), truth)
+        env, target = jax.tree.map(np.asarray, problem)
+        truth = solve_like(env, target, unsolved, needed=False)
+        return jax.tree.map(lambda x: np.asarray(x, unsolved.values.dtype), truth)
 
     @jax.custom_jvp
     def call(*problem: Any) -> Truth:
-        return jax.pure_callback(on_host, missing, *problem, vmap_method="sequential")
+        return jax.pure_callback(on_host, unsolved, *problem, vmap_method="sequential")
 
     @call.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         raise ValueError(
             "true values have no derivative with respect to the environment or the policy: "
-            f"pass measures= without {' and '.join(errors)}"
+            f"pass measures= without {' and '.join(unsolved.weights)}"
         )
 
     return call(env, target)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.dtypes import cast_like, strongly_typed
 from tdl.core import Array, Tree, checks, field
 from tdl.gradients import Gradient
 from tdl.optimizers.base import Optimizer
@@ -79,7 +80,7 @@ class Optax(Optimizer):
 
     def init(self, w: Tree) -> Tree:
         # Some start with weakly typed zeros, which would change type at the first step.
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self._make(1.0).init(w))
+        state = strongly_typed(self._make(1.0).init(w))
         if (rate := self._stored_rate(w)) is None:
             return state
         return jax.tree.map(
@@ -97,7 +98,7 @@ class Optax(Optimizer):
         updates, new = self._update(state, w, alpha, delta, gradient)
         if rate and not rate.counts:  # An α of NaN is how a rule says that it has lost steps.
             updates = jax.tree.map(lambda x: jnp.where(jnp.isnan(alpha), jnp.nan, x), updates)
-        new = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), new, state)
+        new = cast_like(state, new)
         return new, jax.tree.map(jnp.add, to, updates), jnp.asarray(alpha, float)
 
     def check_schedule(self, w: Tree) -> None:

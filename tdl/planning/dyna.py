@@ -11,7 +11,7 @@ from tdl.agents.base import tick
 from tdl.agents.wrappers import Wrapper, WrapperState, declares_trajectory
 from tdl.core import Array, Info, Spec, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
-from tdl.loop.interaction import choose_action
+from tdl.loop.sources import choose_action
 from tdl.planning.base import Planner
 from tdl.planning.draws import ACT, RECALL, SAMPLE, UPDATE, substream, uniform_pairs
 from tdl.planning.models import ModelState

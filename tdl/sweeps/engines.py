@@ -91,7 +91,9 @@ class Engine:
             elif seconds > self.piece_seconds[1]:
                 span, steps = (span // 2, steps) if span > 1 else (1, max(steps // 2, 1))
             if first < horizon.rows:
-                within = np.asarray(carry.tally.steps).min() / horizon.every if horizon.steps else 0
+                within = (
+                    np.asarray(carry.totals.steps).min() / horizon.every if horizon.steps else 0
+                )
                 _pause(carry, (first + float(within)) / horizon.rows, report, checkpoint)
         state = {STATE: carry.learner} if self.keep_state else {}
         return jax.device_get(Record(carry.results, **state))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tdl.agents.horde import Horde
 from tdl.core import Agent, Array, Env, Outcome, Spec, Transition, Tree, checks, field, guards
 from tdl.loop.pairing import check_kind
-from tdl.loop.trial import scatter
+from tdl.loop.trial import sample
 from tdl.testing import programs
 from tdl.testing.lessons import Lessons
 from tdl.testing.report import Checks, Failed, Report, run_checks
@@ -116,10 +116,10 @@ class Noise(Env[tuple[()]]):
         return self.shape
 
     def reset(self, key: Array) -> tuple[tuple[()], Array]:
-        return (), scatter(key, self.shape, "obs")
+        return (), sample(key, self.shape, "obs")
 
     def step(self, state: tuple[()], action: Array, key: Array) -> tuple[tuple[()], Outcome]:
         first, second = jax.random.split(key)
         u = jax.random.uniform(first, (2,))
         reward = u[0] + 0.1 * jnp.sum(action)
-        return (), Outcome(scatter(second, self.shape, "obs"), reward, u[1] < 0.2)
+        return (), Outcome(sample(second, self.shape, "obs"), reward, u[1] < 0.2)

@@ -84,7 +84,7 @@ def check_env(env: Env[Any], *, skip: Iterable[str] = ()) -> Report:
 
 def _one_step(env: Env[Any], key: Array) -> Tree:
     name, spec, env = type(env).__name__, guards.spec_of(env), env.draw(key)
-    first, action = guards.reset(env, env.reset, key), trial.scatter(key, spec, "action")
+    first, action = guards.reset(env, env.reset, key), trial.sample(key, spec, "action")
     state, outcome = programs.unchanged(
         f"{name}.step", lambda old: guards.step(env, old, action, key), first[0]
     )
@@ -190,7 +190,7 @@ class Watcher(Agent[Array]):
         return jnp.zeros(())
 
     def act(self, state: Array, obs: Array, key: Array) -> Array:
-        return trial.scatter(key, self.spec, "action")
+        return trial.sample(key, self.spec, "action")
 
     def update(self, state: Array, step: Transition, key: Array) -> tuple[Array, Info]:
         return state, {"seen": jnp.sum(abs(jnp.asarray(step.next_obs, float))), "paid": step.reward}

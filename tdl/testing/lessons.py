@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Agent, Array, Spec, Transition, Tree, graft
-from tdl.loop.trial import scatter
+from tdl.loop.trial import sample
 from tdl.testing.programs import identical
 from tdl.testing.report import Failed, Undecided
 
@@ -127,10 +127,10 @@ class Lessons:
     def _update(self, state: Tree, indices: Array, numbers: Array, last: Array) -> Learned:
         agent, spec, key = self.agent, self.spec, jax.random.key(1)
         if spec.states is None:
-            places = jax.vmap(lambda key: scatter(key, spec, "obs"))(jax.random.split(key, 3))
+            places = jax.vmap(lambda key: sample(key, spec, "obs"))(jax.random.split(key, 3))
         else:
             places = jnp.arange(3, dtype=jnp.int32) % spec.states
-        action = scatter(key, spec, "action") if spec.continuous else indices[1]
+        action = sample(key, spec, "action") if spec.continuous else indices[1]
         step = Transition(
             obs=places[indices[0]],
             action=action,
