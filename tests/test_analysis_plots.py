@@ -117,6 +117,14 @@ def test_an_exploding_setting_does_not_flatten_the_rest(ax):
     assert ax.get_xscale() == "linear"
 
 
+@pytest.mark.parametrize("seeds", [3, 30])
+def test_an_exploding_runs_band_does_not_cover_the_rest(ax, seeds):
+    x = 1 + np.random.default_rng(0).random((4, seeds)) / 10
+    x[-1, 0] = 1e30
+    analysis.sensitivity_curves(runs(x, alpha=[0.1, 0.2, 0.3, 0.4]), ax=ax)
+    assert min(path.vertices[:, 1].min() for path in ax.collections[0].get_paths()) > 0.5
+
+
 @pytest.mark.parametrize("other", [[], [[1, 1e10, 1e20, 1e30, np.inf]]])
 def test_a_falling_error_stays_in_view(ax, other):
     errors = np.array([[1, 1e-5, 1e-6, 1e-7, 1e-8], *other])

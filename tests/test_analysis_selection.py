@@ -97,6 +97,7 @@ def test_an_axis_that_an_agent_lacks_is_known_by_its_repeats_in_an_old_result():
     assert marked.rejected.values.tolist() == [[3, 3], [0, 0]]
     result.lam.attrs = result.n.attrs = {}
     xr.testing.assert_equal(analysis.best(result, "rms_error"), marked)
+    assert analysis.best(result.sel(agent="td"), "rms_error").n.isnull().all()
 
 
 def test_a_task_is_never_chosen():

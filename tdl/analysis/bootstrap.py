@@ -108,7 +108,9 @@ def _classical(x: np.ndarray, statistic: str, confidence: float) -> np.ndarray:
         # Yuen's interval for a trimmed mean, from the winsorized values. Uncut, it is Student's.
         middle, kept = x[:, cut : n - cut], n - 2 * cut
         variance = x.clip(middle[:, :1], middle[:, -1:]).var(1) * n / (kept * (kept - 1))
-        return middle.mean(1) + np.outer([-1, 1], student(kept, confidence) * np.sqrt(variance))
+        ends = middle.mean(1) + np.outer([-1, 1], student(kept, confidence) * np.sqrt(variance))
+    # One exploding run would push both ends far out. The centre is hardly ever beyond all runs.
+    return ends.clip(x[:, 0], x[:, -1]) if below[0] <= tail / 10 else ends
 
 
 def _samples(values: np.ndarray, width: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray]]:

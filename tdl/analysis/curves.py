@@ -93,10 +93,9 @@ def sensitivity_curves(
         curves[i] = (
             (span, ends[:, [cells[0]] * len(span)]) if level else (xs[cells], ends[:, cells])
         )
-    ax = style.axes(ax)
+    ax = draw(style.axes(ax), names, curves, _colours(members[..., 0], names), label, line)
     if style.is_geometric(span) if log is None else log:
-        style.log_scale(ax, span)
-    draw(ax, names, curves, _colours(members[..., 0], names), label, line)
+        style.log_scale(ax)
     return _limit(finish(ax, x, summary.attrs["measure"], legend))
 
 
@@ -145,6 +144,9 @@ def draw(
     line: dict[str, Any],
 ) -> Axes:
     """Draw curves, each given as its x [points] and its estimate, low and high [3, points]."""
+    sizes = abs(np.concatenate([[], *(ends[0] for _, ends in curves.values())]))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    typical = np.quantile(sizes, 0.5, method="lower") if sizes.size else np.inf
     for (i, (xs, ends)), colour in zip(curves.items(), colours, strict=True):
         if style.is_numeric(xs):
             xs, ends = np.sort(xs), ends[:, xs.argsort()]
@@ -158,6 +160,8 @@ def draw(
         defaults = {"color": colour, "marker": "o" if finite.sum() == 1 else None}
         (curve,) = ax.plot(at, np.where(finite, y, np.nan), label=name.strip(), **defaults | line)
         colour, banded = curve.get_color(), finite & np.isfinite(low) & np.isfinite(high)
+        # Around an exploding estimate, a band may reach far to both sides and flood the plot.
+        banded &= (abs(y) < 20 * typical) | (np.minimum(-low, high) < 0)
         ax.fill_between(at, low, high, where=banded, color=colour, alpha=0.18, linewidth=0)
         if (last := np.flatnonzero(finite[:-1] & ~finite[1:])).size:
             ax.plot(at[last], y[last], "x", color=colour)

@@ -78,6 +78,7 @@ def lacks(values: xr.DataArray, name: str) -> np.ndarray:
 def _lacked_by(values: xr.DataArray, name: str) -> list[str]:
     if "lacked_by" in values[name].attrs:
         return json.loads(values[name].attrs["lacked_by"])
+    values = values if values.agent.ndim else values.expand_dims("agent")
     if not {"agent", name} <= {*values.dims} or values.sizes[name] == 1:
         return []
     # Version 0.2.0 left no sign but that an agent's results, which do vary, repeat exactly.

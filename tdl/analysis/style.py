@@ -82,10 +82,10 @@ def is_geometric(values: np.ndarray) -> bool:
     return bool(logarithmic.std() / logarithmic.mean() < linear.std() / linear.mean())
 
 
-def log_scale(ax: Axes, values: np.ndarray) -> None:
-    """Make x logarithmic. Over a short span, matplotlib's own labels would overlap."""
+def log_scale(ax: Axes) -> None:
+    """Make x logarithmic, once drawn. Over a short span, matplotlib's own labels would overlap."""
     ax.set_xscale("log")
-    if values.size and is_numeric(values) and values.max() <= 50 * values.min():
+    if 0 < ax.dataLim.x1 <= 50 * ax.dataLim.x0:
         ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         ax.xaxis.set_major_formatter("{x:g}")
         ax.xaxis.set_minor_formatter(ticker.NullFormatter())

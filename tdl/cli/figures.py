@@ -163,10 +163,11 @@ def _settings(values: xr.DataArray, path: str, statistic: str, ax: Axes) -> None
     x = values[path].values
     if not style.is_numeric(x):
         x = np.array([style.text(value) for value in x])
-    elif 0 < 5 * x.min() < x.max() and scipy.stats.skew(x) > abs(scipy.stats.skew(np.log(x))):
-        style.log_scale(ax, x)
     shown = np.isin(y, style.tame(y))
     ax.plot(x, np.where(shown, y, np.nan), "o", ms=4)
+    wide = style.is_numeric(x) and 0 < 5 * x.min() < x.max()
+    if wide and scipy.stats.skew(x) > abs(scipy.stats.skew(np.log(x))):
+        style.log_scale(ax)
     if (lost := ~shown & ~np.isnan(y)).any():
         edge, where = np.where(y[lost] < 0, 0.02, 0.98), ax.get_xaxis_transform()
         ax.plot(x[lost], edge, "x", color="crimson", transform=where, label="off the scale")
