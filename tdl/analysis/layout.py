@@ -84,7 +84,10 @@ def _lacked_by(values: xr.DataArray, name: str) -> list[str]:
     # Version 0.2.0 left no sign but that an agent's results, which do vary, repeat exactly.
     found = []
     for agent in values.transpose("agent", name, ...):
-        x = agent.values.reshape(values.sizes[name], -1)
+        x = agent.values
+        if (x[0] < x[1]).any() or (x[0] > x[1]).any():
+            continue
+        x = x.reshape(len(x), -1)
         x = x[:, (~np.isnan(x)).sum(0) > 1]
         least, most = np.fmin.reduce(x), np.fmax.reduce(x)
         if (least == most).all() and (least != least[:1]).any():

@@ -84,11 +84,8 @@ def scored(values: xr.DataArray, keep_time: bool = False) -> Runs:
     time = None if keep_time else time_of(values)
     values = values.transpose(..., "seed", *([time] if time else []))
     x, weights = values.values, _weights(values)
+    x = _over_time(x, weights) if time else x.astype(float)
     diverged = np.isinf(x)
-    if time is None:
-        x = x.astype(float)
-    else:
-        x, diverged = _over_time(x, diverged, weights), diverged.any(-1)
     if values.attrs.get("empty") == "worst" and weights is not None and not keep_time:
         total = weights.sum(-1) if time else weights
         x = np.where((total == 0) & ~diverged, worst(values), x)
@@ -123,17 +120,18 @@ def _weights(values: xr.DataArray) -> np.ndarray | None:
     return None
 
 
-def _over_time(x: np.ndarray, infinite: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def _over_time(x: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """The mean over the last axis. An infinite row decides it, whatever its weight."""
     with np.errstate(invalid="ignore", over="ignore"):
         if weights is None:
             mean = np.asarray(x.mean(-1, dtype=float))
         else:
-            total = (np.where(weights > 0, x, 0) * weights.astype(float)).sum(-1)
-            mean = np.asarray(total / weights.sum(-1, dtype=float))
-    if (diverged := infinite.any(-1)).any():
-        mean[diverged] = np.where(np.isposinf(x[diverged]).any(-1), np.inf, -np.inf)
-    if weights is None and (partial := (~np.isnan(x[np.isnan(mean)])).any(-1).sum()):
+            terms = np.where(weights > 0, x * weights.astype(float), np.where(np.isinf(x), x, 0))
+            mean = np.asarray(terms.sum(-1) / weights.sum(-1, dtype=float))
+    rows = x[undecided := np.isnan(mean)]
+    above, below = np.isposinf(rows).any(-1), np.isneginf(rows).any(-1)
+    mean[undecided] = np.select([above, below], [np.inf, -np.inf], np.nan)
+    if weights is None and (partial := (np.isfinite(rows).any(-1) & ~above & ~below).sum()):
         message = f"{partial} runs have no score, since some of their rows are NaN"
         warnings.warn(f"{message}: pass the whole dataset, or select rows first", stacklevel=4)
     return mean
