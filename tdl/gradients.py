@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from tdl._jax.indexing import put, take
 from tdl.core import Array, Struct, Tree
 from tdl.core.sums import Residual
 
@@ -86,14 +87,3 @@ def shaped_like(name: str, given: Any, w: Tree) -> Tree:
     except ValueError as error:
         raise ValueError(f"{name} must be a pytree like the weights: {error}") from None
     return jax.tree.map(cast, w, given)
-
-
-def take(array: Array, index: Any) -> Array:
-    """`array[index]` for indices from 0, without the arithmetic that wraps negative ones."""
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def put(array: Array, index: Any, values: Any) -> Array:
-    """`array` with `values` at indices from 0. Those past the end are skipped."""
-    values = jnp.asarray(values, array.dtype)
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Scalar, Spec, Struct, Target, checks, field, random
-from tdl.gradients import take
 from tdl.schedules import evaluate, or_schedule
 
 

@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Scalar, Spec, Struct, Tree, checks, field
 from tdl.features import Active, Basis, Features, Identity
 from tdl.features.base import need_states
-from tdl.gradients import Dense, Gradient, Sparse, take
+from tdl.gradients import Dense, Gradient, Sparse
 
 
 class Function(Struct):

@@ -22,7 +22,7 @@ from tdl.planning import (
     Shooting,
     TrueModel,
 )
-from tdl.planning.queues import PriorityQueue
+from tdl.planning.planners.queues import PriorityQueue
 from tests.contract import check_contract, check_types, small_mdp
 from tests.planning_helpers import KEY, Line, every_move, steps, table
 

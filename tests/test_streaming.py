@@ -9,10 +9,9 @@ import pytest
 from tdl.experiments import reproduce
 
 import tdl
-from tdl import sparsity
 from tdl.agents.normalized import Moments
 from tdl.core import graft
-from tdl.networks import MLP, ConvNet
+from tdl.networks import MLP, ConvNet, sparsity
 from tests import stream_reference as reference
 from tests.contract import check_contract, check_types, small_mdp
 from tests.recordings import history, written

@@ -9,6 +9,7 @@ from jax import lax
 
 from tdl import fuse
 from tdl._jax.derivatives import forward_only
+from tdl._jax.indexing import row, with_row
 from tdl.core import Array, Struct, Tree, checks
 
 
@@ -53,24 +54,6 @@ class Buffer(Struct):
 
     def cleared(self) -> Self:
         return self.replace(length=jnp.zeros_like(self.length))
-
-
-def row(tree: Tree, index: Any) -> Tree:
-    """Element `index` of every leaf. An index out of range is clamped, never wrapped."""
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False),
-        tree,
-    )
-
-
-def with_row(tree: Tree, index: Any, item: Tree) -> Tree:
-    """`tree` with element `index` of every leaf taken from `item`."""
-
-    def put(x: Array, new: Any) -> Array:
-        new = jnp.asarray(new, x.dtype)
-        return lax.dynamic_update_index_in_dim(x, new, index, 0, allow_negative_indices=False)
-
-    return jax.tree.map(put, tree, item)
 
 
 def buffers_in(tree: Tree) -> list[Buffer]:

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
+from tdl._jax.indexing import take
 from tdl.agents.base import ValueState, policy_field
 from tdl.agents.episodic import MonteCarlo
 from tdl.agents.lambda_return import OfflineLambdaReturn, OnlineLambdaReturn
 from tdl.agents.n_step import NStepTD
 from tdl.agents.td_lambda import TDLambda, TrueOnlineTD
 from tdl.core import Array, Struct, Target, Transition, checks, field
-from tdl.gradients import take
 from tdl.policies import EpsilonGreedy, Policy, greedy
 from tdl.rules.weights import Point, Weights
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl._jax.buffers import repeat, row, with_row
+from tdl._jax.buffers import repeat
+from tdl._jax.indexing import row, with_row
 from tdl.agents.base import ValueAgent, ValueState, report, tick
 from tdl.core import Array, Info, Spec, Transition, checks, field, when
 from tdl.rules.weights import Point, Weights

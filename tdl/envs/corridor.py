@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Env, FiniteModel, Outcome, Spec, checks, field
-from tdl.gradients import take
 
 GOAL = 3
 SUCCESSORS = np.array([[0, 1], [2, 0], [1, GOAL]], np.int32)  # [place, action]

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Env, FiniteModel, Outcome, Spec, checks, field, random
-from tdl.gradients import take
 
 DEFAULT_TIME_LIMIT = 10_000
 

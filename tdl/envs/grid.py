@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, random
 from tdl.envs import maps
-from tdl.gradients import take
 
 State = TypeVar("State")
 STEPS_PER_CELL = 1000

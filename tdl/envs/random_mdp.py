@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, random
 from tdl.features.subsets import subsets
-from tdl.gradients import take
 
 UNDRAWN = "RandomMDP is a family of problems: draw one with tdl.problem(env, key)"
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl import returns
-from tdl._jax.buffers import row
+from tdl._jax.indexing import row
 from tdl.core import Array, Playback, Realised, Scalar, Spec, Transition, checks, field, logs
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Scalar, Spec, checks, field, random
 from tdl.features.base import Active, Basis, Features
 from tdl.features.simple import Rows
 from tdl.features.subsets import subsets
-from tdl.gradients import take
 
 
 class Random(Features):

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import Array, Spec, checks, field
 from tdl.features.base import Active, Basis, Features, need_states
-from tdl.gradients import take
 
 
 class Identity(Features):

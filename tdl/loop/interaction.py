@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl._jax.buffers import repeat_while, row, with_row
+from tdl._jax.buffers import repeat_while
 from tdl._jax.dtypes import cast_like, strongly_typed
+from tdl._jax.indexing import row, with_row
 from tdl.agents.horde import for_predictions
 from tdl.core import Agent, Array, Env, Info, Record, Struct, Transition, Tree, field, guards, when
 from tdl.core.random import Streams, key_at

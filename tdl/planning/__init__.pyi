@@ -1,15 +1,16 @@
-from .base import Planner, planning_updates, real_steps, replan
-from .counts import Counts
-from .decision import CrossEntropy, Shooting
-from .dyna import Dyna
-from .dyna_q import DynaQ
-from .environments import LearnedEnv, TrueModel
-from .linear import LinearDyna, LinearModel
-from .models import Model, ModelState
-from .network import NetworkModel
+from .models.base import Model, ModelState
+from .models.counts import Counts
+from .models.environments import LearnedEnv, TrueModel
+from .models.linear import LinearModel
+from .models.network import NetworkModel
+from .models.tables import LastOutcome, TableModel
+from .planners.base import Planner, planning_updates, real_steps, replan
+from .planners.decision import CrossEntropy, Shooting
+from .planners.dyna import Dyna
+from .planners.dyna_q import DynaQ
+from .planners.linear import LinearDyna
+from .planners.sweeping import PrioritizedSweeping
 from .rollouts import Rollouts, prediction_error, rollout
-from .sweeping import PrioritizedSweeping
-from .tables import LastOutcome, TableModel
 
 __all__ = [
     "Counts",

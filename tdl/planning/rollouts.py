@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl._jax.buffers import row
+from tdl._jax.indexing import row
 from tdl.core import Array, Transition, checks, logs
-from tdl.planning.environments import observations
-from tdl.planning.models import Model, ModelState, distance
+from tdl.planning.models.base import Model, ModelState, distance
+from tdl.planning.models.environments import observations
 from tdl.policies import Fixed
 
 

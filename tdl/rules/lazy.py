@@ -17,10 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from tdl import traces
+from tdl._jax.indexing import put, take
 from tdl.core import Array, Struct, Tree
 from tdl.core.sums import Residual
 from tdl.features import Active
-from tdl.gradients import Dense, Gradient, Sparse, add, put, shaped_like, take
+from tdl.gradients import Dense, Gradient, Sparse, add, shaped_like
 from tdl.optimizers import SGD, Optimizer
 from tdl.optimizers.base import compensated_step
 from tdl.values import Function, LinearFunction

@@ -12,7 +12,7 @@ from tdl.core import Agent, Array, Env, Outcome, Spec, Transition, Tree, checks,
 from tdl.loop.pairing import check_kind
 from tdl.loop.trial import sample
 from tdl.testing import programs
-from tdl.testing.lessons import Lessons
+from tdl.testing.episode_ends import EpisodeEnds
 from tdl.testing.report import Checks, Failed, Report, run_checks
 
 SMALL = Spec(states=5, actions=2, time_limit=7)
@@ -49,12 +49,12 @@ def check_agent(
     spec = guards.spec_of(env)
     if spec.predictions is not None and not isinstance(agent, Horde):
         agent = Horde(agent)  # As `run` would.
-    program, lessons = functools.partial(one_step, spec), Lessons(agent, spec)
+    program, ends = functools.partial(one_step, spec), EpisodeEnds(agent, spec)
     jaxpr = functools.cache(lambda: programs.trace(program, agent))
 
     def pure() -> None:
         programs.check_pure(program, agent, jaxpr())
-        lessons.check_repeatable()
+        ends.check_repeatable()
 
     def engines() -> None:
         measures = {"estimate": fingerprint(agent, spec), "paid": "episode_return"}
@@ -64,8 +64,8 @@ def check_agent(
         "jit": jaxpr,
         "pure": pure,
         "vmap": lambda: programs.check_vmap(program, agent),
-        "traces": lessons.check_traces,
-        "time_limit": lessons.check_time_limit,
+        "traces": ends.check_traces,
+        "time_limit": ends.check_time_limit,
         "engines": engines,
     }
     return run_checks(tests, skip)

@@ -6,9 +6,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import lax
 
-from tdl._jax.buffers import row, with_row
+from tdl._jax.indexing import put, row, take, with_row
 from tdl.core import Array, Struct, Tree
-from tdl.gradients import put, take
 
 FAN = 16
 """The children of a node: one vector of float32."""

@@ -5,11 +5,10 @@ from typing import Any, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from tdl._jax.buffers import row, with_row
+from tdl._jax.indexing import put, row, take, with_row
 from tdl.agents.base import tick
 from tdl.core import Array, Spec, Struct, Transition
 from tdl.core.random import below
-from tdl.gradients import put, take
 
 
 class Visits(Struct):

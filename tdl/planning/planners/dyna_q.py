@@ -7,10 +7,10 @@ import numpy as np
 
 from tdl.agents.base import ValueAgent, policy_field, report, tick
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Target, Transition, checks, field
-from tdl.planning.base import CHUNKS, Planner, PlanningState, plan_in_chunks
-from tdl.planning.memory import Visits
-from tdl.planning.models import ModelState
-from tdl.planning.tables import LastOutcome, TableModel
+from tdl.planning.models.base import ModelState
+from tdl.planning.models.memory import Visits
+from tdl.planning.models.tables import LastOutcome, TableModel
+from tdl.planning.planners.base import CHUNKS, Planner, PlanningState, plan_in_chunks
 from tdl.policies import EpsilonGreedy, Policy
 from tdl.rules.weights import Point, Weights
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl._jax.indexing import take
 from tdl.core import (
     Array,
     Info,
@@ -19,8 +20,7 @@ from tdl.core import (
     field,
     guards,
 )
-from tdl.gradients import take
-from tdl.planning.memory import Replay, Visits
+from tdl.planning.models.memory import Replay, Visits
 
 DEFAULT_MEMORY = 10_000
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tdl._jax.buffers import row
+from tdl._jax.indexing import row
 from tdl.agents.base import policy_field, tick
 from tdl.core import (
     Agent,
@@ -24,11 +24,11 @@ from tdl.core import (
     field,
 )
 from tdl.core.random import below, key_at, seed_key, uniform
-from tdl.planning.base import effort, model_field
-from tdl.planning.counts import Counts
-from tdl.planning.draws import ACT, LEARN, SAMPLE, stream_of, substream
-from tdl.planning.models import Model, ModelState
-from tdl.planning.network import NetworkModel
+from tdl.planning.models.base import Model, ModelState
+from tdl.planning.models.counts import Counts
+from tdl.planning.models.network import NetworkModel
+from tdl.planning.planners.base import effort, model_field
+from tdl.planning.streams import ACT, LEARN, SAMPLE, stream_of, substream
 from tdl.policies import EpsilonGreedy, Fixed, Policy
 
 PARTICLES = 8

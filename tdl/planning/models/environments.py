@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl._jax.buffers import row
+from tdl._jax.indexing import row
 from tdl.core import Array, Env, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field
 from tdl.core.random import below, uniform
-from tdl.planning.models import Model, ModelState, distance, errors
-from tdl.planning.tables import TableModel
+from tdl.planning.models.base import Model, ModelState, distance, errors
+from tdl.planning.models.tables import TableModel
 
 
 def _one_problem(name: str, env: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from tdl._jax.indexing import put, take
 from tdl.core import Array, Info, Outcome, Spec, Transition, Tree
-from tdl.gradients import put, take
-from tdl.planning.models import Model, ModelState, ends, errors
+from tdl.planning.models.base import Model, ModelState, ends, errors
 
 
 class TableModel(Model):

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl._jax.buffers import Buffer, row, with_row
+from tdl._jax.buffers import Buffer
+from tdl._jax.indexing import put, row, take, with_row
 from tdl.agents.base import tick
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field, when
 from tdl.core.sums import Sum
-from tdl.gradients import put, take
-from tdl.planning.draws import uniform_pairs
-from tdl.planning.models import ModelState, ends, errors
-from tdl.planning.tables import TableModel
+from tdl.planning.models.base import ModelState, ends, errors
+from tdl.planning.models.tables import TableModel
+from tdl.planning.streams import uniform_pairs
 
 NONE = -1
 """The end of a list of edges."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from tdl._jax.buffers import row
+from tdl._jax.indexing import row
 from tdl.agents.base import OPTIMIZERS, tick
 from tdl.core import (
     Array,
@@ -27,8 +27,8 @@ from tdl.core import (
 from tdl.gradients import Dense
 from tdl.networks import MLP, Network, architecture
 from tdl.optimizers import Optax, Optimizer
-from tdl.planning.memory import Replay
-from tdl.planning.models import DEFAULT_MEMORY, Model, ModelState, distance, ends, errors
+from tdl.planning.models.base import DEFAULT_MEMORY, Model, ModelState, distance, ends, errors
+from tdl.planning.models.memory import Replay
 from tdl.rules.weights import Point, Weights
 
 SMOOTH = MLP((32, 32), normalize=False, activation=jax.nn.silu)

@@ -1,24 +1,21 @@
-"""A linear expectation model, and linear Dyna (Sutton, Szepesvári, Geramifard & Bowling, 2008)."""
+"""Linear Dyna (Sutton, Szepesvári, Geramifard & Bowling, 2008)."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from tdl._jax.buffers import row, with_row
+from tdl._jax.indexing import row, take
 from tdl.agents.base import alpha_field, policy_field, report, tick
 from tdl.core import (
     Agent,
     Array,
     Info,
-    Outcome,
     Scalar,
     Spec,
     Struct,
     Target,
     Transition,
-    Tree,
     all_finite,
     checks,
     field,
@@ -26,92 +23,13 @@ from tdl.core import (
 from tdl.core.random import below
 from tdl.core.sums import Residual
 from tdl.features import Basis
-from tdl.gradients import Dense, Sparse, add, take
-from tdl.planning.base import Planner, model_field, plan_in_chunks
-from tdl.planning.models import Model, ModelState, distance, errors
+from tdl.gradients import Dense, Sparse, add
+from tdl.planning.models.base import ModelState
+from tdl.planning.models.linear import LinearModel, dot
+from tdl.planning.planners.base import Planner, model_field, plan_in_chunks
 from tdl.policies import Fixed, Policy
 from tdl.schedules import evaluate
 from tdl.values import Linear, LinearFunction, Tabular
-
-
-def _dot(x: Array, y: Array) -> Array:
-    return jnp.matmul(x, y, precision="highest")
-
-
-class Fit(NamedTuple):
-    """A linear regression y ≈ xᵀ·matrix for each action."""
-
-    matrix: Array  # [actions, inputs, outputs]
-    inverse: Array | None  # [actions, inputs, inputs]: (ridge·I + Σ x xᵀ)⁻¹, for least squares
-
-
-class LinearModel(Model):
-    """F_a x ≈ E[γ x′ | x, a] and b_aᵀx ≈ E[R | x, a], where x is an array observation.
-
-    `LinearDyna` shows it features in place of observations. A continuous action is appended to x.
-    It predicts no ends: the chance of one shrinks the expected x′ towards 0. `model_error` is the
-    RMS error of γ x′.
-
-    Attributes:
-        alpha: The step size in F ← F + α (γ x′ − F x) xᵀ. None is exact least squares, updated in
-            O(d²) a step by the Sherman–Morrison formula.
-        ridge: The weight of the penalty on ‖F‖² and ‖b‖² in least squares.
-    """
-
-    alpha: Scalar | None = field(default=None, check=checks.optional(checks.non_negative))
-    ridge: Scalar = field(default=1e-3, check=checks.positive)
-
-    def is_deterministic(self, spec: Spec) -> bool:
-        return True
-
-    def blank(self, key: Array, spec: Spec) -> tuple[Fit, Fit]:
-        if spec.states is not None:
-            raise ValueError(
-                "LinearModel predicts vectors, not states: use it in tdl.planning.LinearDyna, "
-                "which gives it features, or use a table model such as Counts()"
-            )
-        size = math.prod(spec.obs_shape)
-        inputs = size + (math.prod(spec.action_shape or ()) if spec.continuous else 0)
-        inverse = jnp.broadcast_to(jnp.eye(inputs) / self.ridge, (spec.actions, inputs, inputs))
-
-        def fit(outputs: int) -> Fit:
-            matrix = jnp.zeros((spec.actions, inputs, outputs))
-            return Fit(matrix, inverse if self.alpha is None else None)
-
-        return fit(size), fit(1)
-
-    def learn(self, state: ModelState, step: Transition, key: Array) -> tuple[Tree, Tree, Info]:
-        a, x = self._inputs(state.spec, step.obs, step.action)
-        y = jnp.where(step.discount == 0, 0, step.discount * step.next_obs.ravel())
-        dynamics, guess = self._regress(state.dynamics, a, x, y)
-        reward, (r,) = self._regress(state.reward, a, x, step.reward)
-        return dynamics, reward, errors(distance(state.spec, guess, y), r, step)
-
-    def draw(self, state: ModelState, obs: Array, action: Array, key: Array) -> Outcome:
-        a, x = self._inputs(state.spec, obs, action)
-        y, (reward,) = (_dot(x, row(fit.matrix, a)) for fit in (state.dynamics, state.reward))
-        next_obs = y / jnp.where(state.gamma > 0, state.gamma, 1)
-        return Outcome(next_obs.reshape(state.spec.obs_shape), reward)
-
-    def is_finite(self, state: ModelState) -> Array:
-        return all_finite((state.dynamics.matrix, state.reward.matrix))
-
-    def _inputs(self, spec: Spec, obs: Array, action: Array) -> tuple[Any, Array]:
-        if spec.continuous:
-            return 0, jnp.concatenate([jnp.ravel(obs), jnp.ravel(action)])
-        return action, jnp.ravel(obs)
-
-    def _regress(self, fits: Fit, action: Any, x: Array, y: Array) -> tuple[Fit, Array]:
-        """The regressions after one example, and what was predicted for it."""
-        matrix, inverse = row(fits, action)
-        guess = _dot(x, matrix)
-        if self.alpha is None:
-            px = _dot(inverse, x)
-            scale = 1 + _dot(x, px)
-            gain, inverse = px / scale, inverse - jnp.outer(px, px) / scale
-        else:
-            gain = self.alpha * x
-        return with_row(fits, action, Fit(matrix + jnp.outer(gain, y - guess), inverse)), guess
 
 
 class LinearDynaState(Struct):
@@ -169,7 +87,7 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
         )
 
     def predict(self, state: LinearDynaState, obs: Array) -> Array:
-        return _dot(state.basis.dense(obs), state.w)
+        return dot(state.basis.dense(obs), state.w)
 
     def act(self, state: LinearDynaState, obs: Array, key: Array) -> Array:
         return self.policy.sample(state.spec, obs, self._look_ahead(state, obs), state.steps, key)
@@ -181,8 +99,8 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
     def update(self, state: LinearDynaState, step: Transition, key: Array) -> tuple[Any, Info]:
         alpha = evaluate(self.alpha, state.steps)
         x, x_next = state.basis.dense(step.obs), state.basis.dense(step.next_obs)
-        v = _dot(x, state.w)
-        delta = step.reward + step.discount * _dot(x_next, state.w) - v
+        v = dot(x, state.w)
+        delta = step.reward + step.discount * dot(x_next, state.w) - v
         w, residual = add(state.w, state.residual, alpha * delta, Dense(tree=x))
         state = state.replace(w=w, residual=residual)
         features = step.replace(obs=x, next_obs=x_next)
@@ -202,7 +120,7 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
 
         def learn(j: Array, learned: tuple[Array, Any]) -> tuple[Array, Any]:
             w, residual = learned
-            target = jax.vmap(lambda f, b: take(b, j) + _dot(row(f, j), w))(f, b).max()
+            target = jax.vmap(lambda f, b: take(b, j) + dot(row(f, j), w))(f, b).max()
             return add(w, residual, alpha, Sparse(index=(j,), values=target - take(w, j)))
 
         w, residual = plan_in_chunks(
@@ -219,4 +137,4 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
     def _look_ahead(self, state: LinearDynaState, obs: Array) -> Array:
         """q(obs, ·), by one step of the model."""
         f, b = state.model.dynamics.matrix, state.model.reward.matrix[..., 0]
-        return _dot(b + _dot(f, state.w), state.basis.dense(obs))
+        return dot(b + dot(f, state.w), state.basis.dense(obs))

@@ -8,11 +8,11 @@ from jax import lax
 
 from tdl.agents.base import alpha_field, report, tick
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, checks, field
-from tdl.planning.base import PlanningState, model_field
-from tdl.planning.counts import Counts
-from tdl.planning.dyna_q import QPlanner, q_target
-from tdl.planning.queues import Predecessors, PriorityQueue
-from tdl.planning.tables import TableModel
+from tdl.planning.models.counts import Counts
+from tdl.planning.models.tables import TableModel
+from tdl.planning.planners.base import PlanningState, model_field
+from tdl.planning.planners.dyna_q import QPlanner, q_target
+from tdl.planning.planners.queues import Predecessors, PriorityQueue
 from tdl.rules.weights import Point, Weights
 
 

@@ -31,7 +31,7 @@ class Learned(NamedTuple):
     after: Any
 
 
-class Lessons:
+class EpisodeEnds:
     """One-step episodes for one agent. Each check tries several actions, since a rule may rightly
     learn nothing from one that its policy would not take."""
 

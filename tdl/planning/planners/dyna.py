@@ -12,9 +12,9 @@ from tdl.agents.wrappers import Wrapper, WrapperState, declares_trajectory
 from tdl.core import Array, Info, Spec, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
 from tdl.loop.sources import choose_action
-from tdl.planning.base import Planner
-from tdl.planning.draws import ACT, RECALL, SAMPLE, UPDATE, substream, uniform_pairs
-from tdl.planning.models import ModelState
+from tdl.planning.models.base import ModelState
+from tdl.planning.planners.base import Planner
+from tdl.planning.streams import ACT, RECALL, SAMPLE, UPDATE, substream, uniform_pairs
 
 
 class DynaState(WrapperState):
