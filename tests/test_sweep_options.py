@@ -13,7 +13,8 @@ import xarray as xr
 
 import tdl
 from tdl import analysis, sweeps
-from tdl.sweeps import engines, jobs, memory, progress, xla
+from tdl.core import memory
+from tdl.sweeps import engines, jobs, progress, xla
 from tests.sweep_tools import AXES, WALK, both_engines, own_agent, sweep
 
 STEPS = {"episodes": None, "steps": 42, "every": 4}

@@ -13,8 +13,9 @@ import pytest
 import xarray as xr
 
 import tdl
+from tdl.core import memory
 from tdl.core.random import Streams
-from tdl.sweeps import IncompleteWarning, directory, engines, fingerprint, load, memory
+from tdl.sweeps import IncompleteWarning, directory, engines, fingerprint, load
 from tests.sweep_tools import (
     AXES,
     WALK,

@@ -15,6 +15,7 @@ import numpy as np
 import tdl
 from tdl.core import Struct, checks
 from tdl.sweeps import LogUniform, Settings, Uniform, random_search
+from tdl.sweeps.search import check_count
 
 OPTIONS = (
     *("seeds", "episodes", "steps", "every", "measures", "reduce", "keep_state", "engine"),
@@ -116,6 +117,7 @@ def _values(value: Any, key: str, *, drawn: bool = False) -> Any:
         if drawn:
             return (LogUniform if log else Uniform)(low, high)
         count = checks.count("count", value["count"])
+        check_count(count, "a range")
     spaced = np.geomspace(low, high, count) if log else np.linspace(low, high, count)
     return [float(f"{x:.12g}") for x in spaced]  # So that .sel(alpha=0.3) finds its value.
 

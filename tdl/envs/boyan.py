@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Array, Env, FiniteModel, Outcome, Spec, checks, field, random
+from tdl.core import Array, Env, FiniteModel, Outcome, Spec, checks, field, memory, random
+from tdl.exact.chains import check_size
 
 PEAK_SPACING = 4
 
@@ -27,6 +28,8 @@ class BoyanChain(Env[Array]):
 
         States 0 and 1 have no features, so the undiscounted values can be represented exactly.
         """
+        size = 24 * self.states**2 // PEAK_SPACING
+        memory.require(size, f"the features of {self.states:,} states", "use fewer states")
         s = np.arange(self.states)[:, None]
         peaks = np.arange(2, self.states + PEAK_SPACING - 1, PEAK_SPACING)
         return np.maximum(1 - abs(s - peaks) / PEAK_SPACING, 0) * (s >= 2)
@@ -41,6 +44,7 @@ class BoyanChain(Env[Array]):
         return after, Outcome(after, reward, terminal=after == 0)
 
     def model(self) -> FiniteModel:
+        check_size(self.spec)
         s = np.arange(self.states)
         return FiniteModel(
             successors=np.stack([s - 1, s - 1 - (s > 2)], -1).clip(0)[:, None],

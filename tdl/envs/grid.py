@@ -1,16 +1,20 @@
 """Grid worlds from text maps. A step is a look-up in tables that are made when it compiles."""
 
+import math
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from tdl._jax.indexing import take
-from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, random
+from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, memory, random
 from tdl.envs import maps
+from tdl.exact.chains import check_size
 
 State = TypeVar("State")
 STEPS_PER_CELL = 1000
+CELL_BYTES = 400
+"""What making the tables of moves takes at its peak."""
 
 
 def _resolution(name: str, value: Any) -> int | tuple[int, ...]:
@@ -57,6 +61,8 @@ class Grid(Env[State]):
         columns = len(self.map.partition("\n")[0])
         if self.wind is not None and len(self.wind) != columns:
             raise ValueError(f"wind has {len(self.wind)} numbers, for a map of {columns} columns")
+        cells = math.prod(self.shape)
+        memory.require(CELL_BYTES * cells, f"a map of {cells:,} cells", "use a lower resolution")
 
     @property
     def chart(self) -> np.ndarray:
@@ -66,7 +72,7 @@ class Grid(Env[State]):
     @property
     def shape(self) -> tuple[int, ...]:
         """Rows and columns. Values reshaped to this lie as the map does."""
-        return self.chart.shape
+        return self._shape(self.map)
 
     @property
     def walls(self) -> np.ndarray:
@@ -80,7 +86,7 @@ class Grid(Env[State]):
 
     @property
     def spec(self) -> Spec:
-        states, ends = self.chart.size, any(maps.GOAL in text for text in self._maps)
+        states, ends = math.prod(self.shape), any(maps.GOAL in text for text in self._maps)
         limit = self.time_limit or (min(STEPS_PER_CELL * states, 2**31 - 1) if ends else None)
         return Spec(
             states=states, actions=len(self.moves), branching=len(self._maps), time_limit=limit
@@ -94,6 +100,10 @@ class Grid(Env[State]):
     @property
     def _block(self) -> Any:
         return np.broadcast_to(self.resolution, 2)
+
+    def _shape(self, text: str) -> tuple[int, int]:
+        rows, (down, across) = text.split("\n"), self._block.tolist()
+        return len(rows) * down, len(rows[0]) * across
 
     def _chart(self, text: str) -> np.ndarray:
         return maps.chart(text, self._block)
@@ -134,6 +144,7 @@ class GridWorld(Grid[Array]):
 
     def model(self) -> FiniteModel:
         """Walls and cliffs, where no agent ever stands, count as terminal and so are not scored."""
+        check_size(self.spec)
         (after, entered), cells = self._tables(self.map), self.chart.ravel()
         rewards = np.full(after.shape, float(self.step_reward))
         rewards[entered == maps.GOAL] = float(self.goal_reward)
@@ -169,7 +180,7 @@ class ChangingGrid(Grid[Timed]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (shape := self._chart(self.after).shape) != self.shape:
+        if (shape := self._shape(self.after)) != self.shape:
             raise ValueError(f"after has shape {shape}, but map has {self.shape}")
 
     def phase(self, index: int) -> GridWorld:

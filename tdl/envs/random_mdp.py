@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl._jax.indexing import take
-from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, random
+from tdl.core import Array, Env, FiniteModel, Outcome, Scalar, Spec, checks, field, memory, random
+from tdl.exact.chains import check_size
 from tdl.features.subsets import subsets
 
 UNDRAWN = "RandomMDP is a family of problems: draw one with tdl.problem(env, key)"
@@ -41,6 +42,9 @@ class RandomMDP(Env[Array]):
         super().__post_init__()
         if (self.branching or 0) > self.states:
             raise ValueError(f"branching is {self.branching}, but there are {self.states} states")
+        size = 12 * self.states * self.actions * (self.branching or self.states)
+        what = f"a RandomMDP of {self.states:,} states and {self.actions:,} actions"
+        memory.require(size, what, "use fewer, or a smaller branching=")
 
     @property
     def spec(self) -> Spec:
@@ -114,6 +118,7 @@ class DrawnMDP(Env[Array]):
         return after, Outcome(after, reward, terminal=u[2] < self.termination)
 
     def model(self) -> FiniteModel:
+        check_size(self.spec)
         weights, states = np.asarray(self.weights, float), len(self.rewards)
         successors = np.arange(states) if self.successors is None else np.asarray(self.successors)
         return FiniteModel(

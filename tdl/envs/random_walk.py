@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Array, Env, FiniteModel, Outcome, Spec, checks, field, random
+from tdl.exact.chains import check_size
 
 
 class RandomWalk(Env[Array]):
@@ -41,6 +42,7 @@ class RandomWalk(Env[Array]):
         return state, Outcome(state, right.astype(float) - left, terminal=left | right)
 
     def model(self) -> FiniteModel:
+        check_size(self.spec, 2 * self.jump)
         moves = np.r_[-self.jump : 0, 1 : self.jump + 1]
         places = np.arange(self.states)[:, None, None] + moves
         left, right = places < 0, places >= self.states

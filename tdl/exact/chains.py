@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdl.core import Spec, memory
+
 SMALL = 500
 """Up to this many states, a dense matrix is the quickest."""
 LONG = 1e9
@@ -17,6 +19,20 @@ LONG = 1e9
 
 class Undefined(ValueError):
     """The quantity does not exist for this task."""
+
+
+def check_size(spec: Spec, successors: int | None = None) -> None:
+    """Raise unless there is memory to build a finite task's model and solve it.
+
+    Args:
+        successors: How many the model lists for each state and action, if not `spec.branching`.
+    """
+    states, successors = spec.states or 0, successors or spec.branching or 1
+    # Peak bytes, as measured on walks, mazes and random MDPs. Dense solves keep no indices.
+    each = 64 if successors > states / 20 else 110
+    size = states * (600 + (spec.actions or 1) * (250 + each * successors))
+    way_out = "use a smaller task, or measures= that need no true values"
+    memory.require(size, f"solving a task of {states:,} states", way_out)
 
 
 class Chain(NamedTuple):
@@ -45,6 +61,7 @@ class Chain(NamedTuple):
         """P: an array, or a sparse one if it is large and mostly 0."""
         size = len(self.ends)
         if size <= SMALL or np.count_nonzero(self.probabilities) > size**2 / 20:
+            memory.require(32 * size**2, f"solving a chain of {size:,} states", "use fewer")
             cells = size * np.arange(size)[:, None] + self.successors
             flat = np.bincount(cells.ravel(), self.probabilities.ravel(), size**2)
             return flat.reshape(size, size)

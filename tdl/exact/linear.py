@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tdl.core import Array, checks
+from tdl.core import Array, checks, memory
 from tdl.exact.chains import Undefined
 from tdl.exact.mdp import MDP, ROUNDING, Task
 from tdl.features import Active, Basis, Features
@@ -47,6 +47,7 @@ def expected_update(
     """
     a, b, sizes, directions = _System.of(task, features, lam, policy, behaviour, emphatic, key)
     root = sizes[:, None] * directions
+    memory.require(16 * root.shape[1] ** 2, f"A and C for {root.shape[1]:,} features", "use fewer")
     return ExpectedUpdate(root.T @ a @ root, root.T @ b, root.T @ root)
 
 
@@ -130,7 +131,10 @@ def feature_matrix(task: Task, features: Any, *, key: Array | None = None) -> np
     if isinstance(features, Features):
         features = features.build(jax.random.key(0) if key is None else key, spec)
     if isinstance(features, Basis):
-        size, features = features.size, jax.vmap(features)(jax.numpy.asarray(states))
+        size = features.size
+        what = f"a matrix of {len(states):,} states by {size:,} features"
+        memory.require(24 * len(states) * size, what, "use fewer of either")
+        features = jax.vmap(features)(jax.numpy.asarray(states))
         if isinstance(features, Active):
             active, features = np.asarray(features.indices), np.zeros((len(states), size))
             np.add.at(features, (states[:, None], active.reshape(len(states), -1)), 1)
@@ -164,6 +168,8 @@ class _System(NamedTuple):
     ) -> "_System":
         mdp = MDP.of(task)
         x, states = feature_matrix(task, features, key=key), len(mdp.start)
+        what = f"a linear system of {states:,} states by {x.shape[1]:,} features"
+        memory.require(8 * x.nbytes, what, "use fewer of either")
         lam = checks.fraction("lam", jax.vmap(lam)(np.arange(states)) if callable(lam) else lam)
         if np.shape(lam) not in ((), (states,)):
             raise ValueError(f"lam must be a number or have shape {(states,)}, not {np.shape(lam)}")

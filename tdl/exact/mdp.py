@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tdl.core import Env, FiniteModel, Spec, checks
-from tdl.exact.chains import Chain, Undefined
+from tdl.exact.chains import Chain, Undefined, check_size
 from tdl.policies import Fixed, Policy
 
 Task: TypeAlias = Env[Any] | FiniteModel
@@ -92,6 +92,8 @@ def _model(task: Task) -> FiniteModel:
         raise ValueError(f"{name} is a family of problems: solve tdl.problem(env, key)")
     if checks.is_traced(task):
         raise ValueError(f"{name} is solved on the host, so it cannot be traced by jit or vmap")
+    if task.has_model:
+        check_size(task.spec)
     if (model := task.model()) is None:
         raise ValueError(f"{name} has no finite model to solve")
     return model

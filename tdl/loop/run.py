@@ -9,7 +9,7 @@ from tdl._jax.authorship import is_stock
 from tdl._jax.buffers import check_buffers
 from tdl._jax.compiling import jit_current
 from tdl._jax.derivatives import forward_only
-from tdl.core import Agent, Array, Env, Record, arguments, checks
+from tdl.core import Agent, Array, Env, Record, arguments, checks, memory
 from tdl.core.random import Streams, key_at
 from tdl.loop import trial, truth
 from tdl.loop.horizon import Horizon
@@ -60,6 +60,7 @@ def run(
     if loop.truth is not None:
         solved = truth.solve_anywhere(env, agent.target, loop.truth, needed=measures is not None)
         loop = loop.replace(truth=solved)
+    _check_size(loop, key)
     learned, table = _run(loop, key, state)
     if not checks.is_traced(highest := table.pop(HIGHEST)):
         highest.check(agent, env)
@@ -75,6 +76,14 @@ def run(
 def problem(env: Env[Any], key: Array) -> Env[Any]:
     """The problem that `run` faces with this key: `env` itself, unless it is drawn at random."""
     return env.draw(key_at(Streams.of(key).problem)) if env.is_random else env
+
+
+def _check_size(loop: Loop, key: Array) -> None:
+    """Finding a run's size takes a trace of its own, which only a large one is worth."""
+    if max(loop.horizon.rows, (loop.env.spec.states or 0) * (loop.env.spec.actions or 1)) > 2**22:
+        carry = jax.tree.leaves(jax.eval_shape(lambda: loop.start(key)))
+        size = sum(x.size * x.dtype.itemsize for x in carry)
+        memory.require(size, "one run", "record fewer rows, or use a smaller task")
 
 
 @jit_current

@@ -10,6 +10,7 @@ import numpy as np
 from tdl import exact
 from tdl._jax.memo import remembered, remembered_by_shapes
 from tdl.core import Agent, Array, Env, Spec, Target, checks, guards
+from tdl.exact.chains import check_size
 
 ERRORS = ("rms_error", "value_error")
 
@@ -40,6 +41,7 @@ def solve(env: Env[Any], target: Target, action_values: bool, errors: tuple[str,
     `rms_error` weighs all that is not terminal alike. `value_error` weighs it by how often the
     target's behaviour is there, or else its policy; the optimal one shares its choice among ties.
     """
+    check_size(env.spec)
     pi = None if target.optimal or target.policy is None else target.policy.table(env.spec)
     weighs = target.behaviour is not None and "value_error" in errors
     b = target.behaviour.table(env.spec) if weighs else None
@@ -70,6 +72,7 @@ def _solve_model(
 
 def unknown(spec: Spec, action_values: bool, errors: tuple[str, ...]) -> Truth:
     """The truth of a problem that has none, which makes every error NaN."""
+    check_size(spec)
     shape: Any = (spec.states, spec.actions) if action_values else (spec.states,)
     ones = np.ones(shape, jnp.result_type(float))
     return Truth(ones * np.nan, dict.fromkeys(errors, ones))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,6 +42,13 @@ def even_shape(grid: Sequence[int], most_runs: int, most_seeds: int) -> tuple[in
         fits = max(1, min(shape[axis], most_runs * shape[axis] // math.prod(shape)))
         shape[axis] = -(-grid[axis] // -(-grid[axis] // fits))
     return tuple(shape)
+
+
+def length(values: Sized) -> int:
+    """`len`, also of a range that is too long for it."""
+    if isinstance(values, range) and values:
+        return (values[-1] - values[0]) // values.step + 1
+    return len(values)
 
 
 def as_array(numbers: Numbers) -> np.ndarray:

@@ -6,20 +6,25 @@ This is how the engines learn what runs have in common.
 """
 
 import itertools
+import math
 import numbers
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from tdl.core import Agent, Struct, Tree, checks
+from tdl.core import Agent, Struct, Tree, checks, memory
+from tdl.sweeps.blocks import length
 from tdl.sweeps.labels import distinct, label
 from tdl.sweeps.paths import AGENT, Setup, assign, exists, paths_in
-from tdl.sweeps.search import Settings
+from tdl.sweeps.search import Settings, check_count
 
 Axes: TypeAlias = Mapping[str, Iterable[Any] | Settings] | Settings | list[Mapping[str, Any]]
 Agents: TypeAlias = Mapping[str, Agent[Any]] | Sequence[Agent[Any]]
+
+VARIANT_BYTES, PROGRAM_BYTES = 2**15, 2**20
+"""The least that a variant takes until its sweep ends, and that one with its own program does."""
 
 
 class Dimension(NamedTuple):
@@ -84,6 +89,8 @@ def column(path: str, values: Any) -> np.ndarray:
     """An axis's values as a vector: of numbers, of text, or else of the objects themselves."""
     if isinstance(values, str | Mapping) or not np.iterable(values):
         raise TypeError(f"axis {path!r} must be a list of values, not {values!r}")
+    if isinstance(values, Sized):
+        check_count(length(values), f"axis {path!r}")
     if hasattr(values, "__array__"):
         values = np.asarray(values)
     if not (isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype != object):
@@ -98,7 +105,9 @@ def column(path: str, values: Any) -> np.ndarray:
 def variants(setup: Setup, dims: Sequence[Dimension]) -> Iterator[Variant]:
     """Split the grid. This builds, and so checks, the values of every axis."""
     # Other values come first, because they may put in place the parts that numbers then change.
-    for coarse in itertools.product(*map(_split_by_objects, dims)):
+    by_objects = [_split_by_objects(dim) for dim in dims]
+    _check_variants(count := math.prod(map(len, by_objects)), VARIANT_BYTES)
+    for coarse in itertools.product(*by_objects):
         objects = _first_values(dims, coarse, numeric=False)
         own = [
             dim._replace(
@@ -108,8 +117,15 @@ def variants(setup: Setup, dims: Sequence[Dimension]) -> Iterator[Variant]:
         ]
         base = apply(setup, objects)
         splits = [_split_by_numbers(base, dim, rows) for dim, rows in zip(own, coarse, strict=True)]
+        _check_variants(programs := math.prod(map(len, splits)), PROGRAM_BYTES)
+        _check_variants(count * programs, VARIANT_BYTES)
         for rows in itertools.product(*splits):
             yield _variant(base, own, rows)
+
+
+def _check_variants(count: int, each: int) -> None:
+    what = f"compiling {count:,} programs"
+    memory.require(count * each, what, "use fewer values of sizes, objects and other static fields")
 
 
 def apply(setup: Setup, changes: Mapping[str, Any]) -> Setup:
@@ -205,7 +221,7 @@ def _split_by_numbers(base: Setup, dim: Dimension, rows: np.ndarray) -> list[np.
         if leaf is not None and isinstance(jax.tree.leaves(ends[0])[leaf], float) and plain:
             continue  # A float's check is a range, so the ends stand for all that lies between.
         leaders: list[tuple[Any, Setup]] = []
-        leader_of = {}
+        leader_of: dict[Any, int] = {}
         for value in unique:
             setup = assign(base, {path: value})
             if (
@@ -213,6 +229,9 @@ def _split_by_numbers(base: Setup, dim: Dimension, rows: np.ndarray) -> list[np.
                 or _leaf_that_holds(leaders[-1][1], setup, leaders[-1][0], value) is None
             ):
                 leaders.append((value, setup))
+                if len(leaders) % 64 == 0:  # At this rate, will the rest fit?
+                    rate = len(leaders) / (len(leader_of) + 1)
+                    _check_variants(round(rate * len(unique)), PROGRAM_BYTES)
             leader_of[value] = len(leaders)
         keys.append([leader_of.get(value, 0) for value in values.tolist()])
     return _group(rows, keys)

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray as xr
 
+from tdl.core import memory
 from tdl.loop import Horizon
-from tdl.sweeps import grid, memory, upgrade
+from tdl.sweeps import grid, upgrade
 from tdl.sweeps.archive import Archive, runs_in
 from tdl.sweeps.blocks import Block, Numbers, as_array, blocks
 from tdl.sweeps.directory import Chunks, Damaged, Directory

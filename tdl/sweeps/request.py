@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tdl.core import checks
+from tdl.core import checks, memory
+from tdl.exact.chains import check_size
 from tdl.loop.measures import Wanted
-from tdl.sweeps import grid, memory
+from tdl.sweeps import grid
 from tdl.sweeps.blocks import Numbers
 from tdl.sweeps.frame import Frame
 from tdl.sweeps.paths import Setup
 from tdl.sweeps.reduce import Moments
 from tdl.sweeps.work import Work
+
+STORED_SEED_BYTES = 64
+"""What it takes to match one seed with those in a directory."""
 
 
 class Request(NamedTuple):
@@ -27,6 +31,10 @@ class Request(NamedTuple):
 
     def works(self, dims: Sequence[grid.Dimension], seeds: Numbers) -> list[Work]:
         """The work of each variant of a grid."""
+        variants = list(grid.variants(self.setup, dims))
+        for agent, env in (variant.example for variant in variants):
+            if self.measures is None and env.has_model and agent.target is not None:
+                check_size(env.spec)
         return [
             Work(
                 variant,
@@ -35,7 +43,7 @@ class Request(NamedTuple):
                 self.measures,
                 self.keep_state,
             )
-            for variant in grid.variants(self.setup, dims)
+            for variant in variants
         ]
 
     def checked_works(self, *, stored: bool) -> list[Work]:
@@ -43,28 +51,34 @@ class Request(NamedTuple):
         frame = self.frame
         if self.keep_state and frame.reduction.seed:
             raise ValueError("keep_state=True keeps every run, so it cannot reduce over seeds")
+        if math.prod(frame.shape[:-1]) > 1000:
+            # Splitting a large grid takes long, so first try the least that a measure could take.
+            self._check_result(frame.horizon.rows * (4 if self.measures is None else 1), 0, stored)
         works = self.works(frame.dims, frame.seeds)
         grid.check_paths(frame.dims, [work.variant for work in works])
         frame.check_names(list({name: None for work in works for name in work.variables}))
         largest = max(sum(work.footprint) for work in works)
         memory.require(largest, "one run", "record fewer rows, or give the agent less capacity")
-        size, what, way_out = self._size(works)
-        memory.require(size * (1 + stored), what, way_out)  # Its file is built in memory too.
+        state = max(work.footprint.state + work.footprint.buffers for work in works)
+        self._check_result(max(work.footprint.measures for work in works), state, stored)
         return works
 
-    def _size(self, works: Sequence[Work]) -> tuple[int, str, str]:
+    def _check_result(self, measures: int, state: int, stored: bool) -> None:
+        """Raise unless the result fits, if one run's measures and state take so many bytes."""
         frame, reduction = self.frame, self.frame.reduction
-        each = max(work.footprint.measures for work in works)
-        each = 1 + each // (frame.horizon.rows if reduction.time else 1)
-        if self.keep_state:
-            each += max(work.footprint.state + work.footprint.buffers for work in works)
+        each = 1 + measures // (frame.horizon.rows if reduction.time else 1)
+        each += state * self.keep_state
         if reduction.seed:  # Moments are float64.
             size = math.prod(frame.shape[:-1]) * each * 2 * len(Moments._fields)
         else:
             size = math.prod(frame.shape) * each + 8 * len(frame.seeds)
+        size += 16 * frame.horizon.rows * (not reduction.time)
+        if stored:  # Its file is built in memory too.
+            size = 2 * size + STORED_SEED_BYTES * len(frame.seeds)
         ways = [f'reduce="{name}"' for name, done in reduction._asdict().items() if not done]
-        ways += ["keep_state=False"] * self.keep_state + ["fewer measures=", "fewer settings"]
-        return size, f"the result of {math.prod(frame.shape):,} runs", f"use {', or '.join(ways)}"
+        ways += ["keep_state=False"] * self.keep_state + ["fewer measures=, settings or seeds"]
+        what = f"the result of {math.prod(frame.shape):,} runs"
+        memory.require(size, what, f"use {', or '.join(ways)}")
 
 
 class Means(NamedTuple):
@@ -79,6 +93,10 @@ class Means(NamedTuple):
 
 
 def check_seeds(seeds: Any) -> Numbers:
+    if isinstance(seeds, range) and seeds:
+        for end in (seeds[0], seeds[-1]):
+            checks.whole(0)("a seed", float(end))
+        return seeds
     if np.ndim(seeds) == 0:
         return range(checks.count("seeds", seeds))
     values = checks.whole(0)("a seed", grid.column("seeds", seeds))

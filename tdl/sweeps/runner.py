@@ -14,8 +14,9 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from tdl.core import memory
 from tdl.loop.ranges import HIGHEST
-from tdl.sweeps import memory, plan, repeat, states, threads, variables
+from tdl.sweeps import plan, repeat, states, threads, variables
 from tdl.sweeps.blocks import Block, blocks
 from tdl.sweeps.engines import Engine, Report
 from tdl.sweeps.files import Arrays

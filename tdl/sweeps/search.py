@@ -9,10 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from tdl.core import checks
+from tdl.core import checks, memory
+from tdl.sweeps.blocks import length
 
 DIGITS = 6
 """Drawn values are rounded, so that they are the same on every machine and can be typed again."""
+VALUE_BYTES = 400
+"""What one value of an axis takes at the most, with its label and its stored record."""
+
+
+def check_count(values: int, what: str) -> None:
+    """Raise unless so many values of axes fit in memory."""
+    memory.require(VALUE_BYTES * values, f"{what} with {values:,} values", "use fewer")
 
 
 class Settings:
@@ -33,7 +41,9 @@ class Settings:
                     f"every setting must name the same paths, but the first has "
                     f"{list(self.columns)} and number {number + 1} has {list(row)}"
                 )
-            for values in itertools.product(*(_choices(path, row[path]) for path in self.columns)):
+            choices = [_choices(path, row[path]) for path in self.columns]
+            check_count(math.prod(map(len, choices)) * len(choices), "a list of settings")
+            for values in itertools.product(*choices):
                 for column, value in zip(self.columns.values(), values, strict=True):
                     column.append(value)
         if not self.columns:
@@ -76,6 +86,7 @@ def random_search(space: Mapping[str, Any], samples: int, *, seed: int = 0) -> S
     A setting that is drawn twice runs once.
     """
     samples, seed = checks.count("samples", samples), checks.whole(0)("seed", seed)
+    check_count(samples * len(space), "a search")
     values, keys = [], []
     for path, source in space.items():
         u: Any = np.random.default_rng([seed, zlib.crc32(path.encode())]).random(samples)
@@ -95,6 +106,7 @@ def random_search(space: Mapping[str, Any], samples: int, *, seed: int = 0) -> S
 def _choices(path: str, value: Any) -> list[Any]:
     if not isinstance(value, list | range) and getattr(value, "shape", ()) == ():
         return [value]
-    if not len(value):
+    if not length(value):
         raise ValueError(f"{path!r} has an empty list of values")
+    check_count(length(value), repr(path))
     return list(value)

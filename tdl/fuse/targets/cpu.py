@@ -151,8 +151,16 @@ def _lanes_pay_apart(program: Program, vectors_per_core: float, among: Flags) ->
 
 
 def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, by its affinity and its container's CPU quota."""
+    return _cores(frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
+
+
+@functools.cache
+def _cores(affinity: frozenset[int] | None) -> int:
+    """Counted once for each affinity, since reading the quota takes as long as a short kernel."""
+    import loky
+
+    return loky.cpu_count()
 
 
 def _flush_denormals(b: Builder, triple: str) -> Callable[[], object]:

@@ -9,11 +9,17 @@ CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available() -> int:
-    """The bytes that this process can still take, within its container's or batch job's limit."""
+    """The bytes that this process can still take, within its own limits and its container's."""
     import psutil
 
-    used = psutil.Process().memory_info().rss
-    return int(max(0, min(psutil.virtual_memory().available, _group_limit() - used)))
+    process = psutil.Process()
+    used = process.memory_info()
+    room = [psutil.virtual_memory().available, _group_limit() - used.rss]
+    if hasattr(process, "rlimit"):  # `ulimit -v` and `ulimit -d`, where the system enforces them.
+        for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                room.append(limit - taken)
+    return int(max(0, min(room)))
 
 
 def how_many_fit(size: int, wanted: int) -> int:
@@ -23,7 +29,8 @@ def how_many_fit(size: int, wanted: int) -> int:
     return max(1, min(wanted, available() // 2 // size))
 
 
-def require(size: int, what: str, way_out: str) -> None:
+def require(size: float, what: str, way_out: str) -> None:
+    """Raise unless `size` more bytes fit. Call this before allocating any of them."""
     if size > SMALL and size > 0.9 * (free := available()):
         raise ValueError(
             f"{what} needs {text(size)} of memory, and {text(free)} is free: {way_out}"
@@ -33,7 +40,7 @@ def require(size: int, what: str, way_out: str) -> None:
 def text(size: float) -> str:
     units = ("B", "kB", "MB", "GB", "TB", "PB")
     power = min(int(math.log(max(size, 1), 1000)), len(units) - 1)
-    return f"{size / 1000**power:.1f} {units[power]}"
+    return f"{size / 1000**power:,.1f} {units[power]}"
 
 
 def _group_limit() -> float:
