@@ -24,6 +24,8 @@ nav:
       - exact.md
   - Experiment:
       - sweeps.md
+      - comparisons.md
+      - command-line.md
       - analysis.md
       - reports.md
       - studies.md

@@ -54,7 +54,9 @@ from .networks import Network
 from .policies import EpsilonGreedy, Fixed, Gaussian, Softmax
 from .sweeps import (
     LogUniform,
+    Named,
     Settings,
+    Tied,
     Uniform,
     evaluate,
     load,
@@ -64,6 +66,7 @@ from .sweeps import (
     sweep,
     trained,
 )
+from .tuning import tune
 from .values import Linear, Tabular
 
 __version__: str
@@ -88,6 +91,7 @@ __all__ = [
     "MonteCarloControl",
     "NStepSarsa",
     "NStepTD",
+    "Named",
     "Network",
     "Normalized",
     "OffPolicySarsaLambda",
@@ -110,6 +114,7 @@ __all__ = [
     "TDLambda",
     "Tabular",
     "Target",
+    "Tied",
     "TracePolicyGradient",
     "Transition",
     "TreeBackup",
@@ -146,4 +151,5 @@ __all__ = [
     "testing",
     "traces",
     "trained",
+    "tune",
 ]

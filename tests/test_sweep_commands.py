@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray as xr
 from typer.testing import CliRunner
@@ -65,6 +66,53 @@ def test_shards_of_a_users_own_code(command):
     del sys.modules["my_code"]
 
 
+COMPARISON = """\
+seeds = 2
+episodes = 5
+measures.error = { source = "rms_error", worst = 9 }
+
+[envs]
+plain = { type = "RandomWalk", states = 5 }
+discounted = { type = "RandomWalk", states = 5, gamma = 0.8 }
+
+[agents.td]
+type = "TDLambda"
+[agents.td.axes]
+c = [0.5, 1]
+value.named.table = { type = "Tabular" }
+alpha = { tied = "c / max(env.states, -2 ** 3) * env.gamma" }
+
+[agents.listed]
+type = "TDLambda"
+[[agents.listed.settings]]
+alpha = [0.1, 0.2]
+[agents.listed.axes]
+lam = { tied = { import = "rules:half" } }
+"""
+
+
+def test_a_file_compares_agents_with_their_own_axes_on_several_tasks(command):
+    Path("rules.py").write_text("def half(alpha):\n    return alpha / 2\n")
+    done = command("sweep sweep.toml --out a", COMPARISON)
+    del sys.modules["rules"]
+    assert done.stdout.startswith("16 runs"), done.stderr
+    result = tdl.load("a")
+    assert result.env.values.tolist() == ["plain", "discounted"]
+    assert result.value.values.tolist() == ["table", "table", "", ""]
+    np.testing.assert_allclose(result.alpha, [[0.1, 0.08], [0.2, 0.16], [0.1, 0.1], [0.2, 0.2]])
+    np.testing.assert_allclose(result.lam, [np.nan, np.nan, 0.05, 0.1])
+    assert (result.error.better, result.error.worst) == ("lower", 9)
+
+
+def test_the_flag_same_code_vouches_for_an_edit(command):
+    text = 'measures = ["edited:size"]\n' + FILE
+    for body, flag, code in [("", "", 0), ("* 1", "", 1), ("* 1", "--same-code", 0)]:
+        Path("edited.py").write_text(f"def size(state):\n    return state.weights.w[0] {body}\n")
+        assert command(f"sweep sweep.toml --out a {flag}", text).exit_code == code
+        del sys.modules["edited"]
+    assert "same_code=True" in tdl.load("a").code_changes
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -92,6 +140,26 @@ def test_shards_of_a_users_own_code(command):
         ("from = 0.1", "log = true, from = 0", "axes.alpha.from must be finite and above 0"),
         ("[axes]", "[search]", "search needs the key 'samples'"),
         ("[axes]", "[settings]", "under a line [[settings]]"),
+        ("[env]", '[envs.a]\ntype = "BoyanChain"\n[env]', "or else several [envs.NAME]"),
+        ('[env]\ntype = "RandomWalk"', '[envs.a]\ntype = "Walk"', "envs.a.type cannot be 'Walk'"),
+        ("[agent]", "[agents.a]\naxes.lam = { to = 1 }", "agents.a.axes.lam needs the key 'from'"),
+        ("[agent]", "[agents.a]\naxes.n = [1]", "'a' has no setting 'n'"),
+        ("[agent]", "[agents.a]\nsearch.lam = [1]", "agents.a.search needs the key 'samples'"),
+        ("[0, 0.9]", "{ named = [1] }", "axes.lam.named must be a table"),
+        ("[0, 0.9]", "{ tied = 1 }", "axes.lam.tied must be a formula"),
+        ("[0, 0.9]", '{ tied = "alpha /" }', "axes.lam.tied: 'alpha /' is not a formula"),
+        ("[0, 0.9]", '{ tied = "1 - alfa" }', "'lam' is tied to 'alfa', which is no axis"),
+        ("[0, 0.9]", '{ tied = "print(1)" }', "a formula cannot hold 'print(1)'"),
+        ("[0, 0.9]", '{ tied = "9 ** 9 ** 9" }', "OverflowError"),
+        ("[0, 0.9]", '{ tied = "trace * 2" }', "trace must be a finite number"),
+        ("[agent]", 'measures.a.better = "lower"\n[agent]', "measures.a needs the key 'source'"),
+        (
+            "[agent]",
+            'measures.a = { source = "td_error", better = "less" }\n[agent]',
+            "measures.a: better cannot be 'less'",
+        ),
+        ("[axes]", "[tune]\nmesure = 1\n[axes]", "no key 'tune.mesure'; did you mean 'measure'"),
+        ("[axes]", '[tune]\nmeasure = "error"\n[axes]', "measure cannot be 'error'"),
         ("0.9]", "0.9", "sweep.toml is not valid TOML"),
     ],
 )
@@ -105,7 +173,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, old, new, message):
 
 def test_other_mistakes_get_one_line(command):
     assert "is not UTF-8" in command("sweep sweep.toml", FILE.encode("utf-16")).stderr
-    assert "the examples are dyna_maze" in command("sweep nothing.toml").stderr
+    assert "the examples are comparison, dyna_maze" in command("sweep nothing.toml").stderr
     assert "cannot write to sweep.toml" in command("sweep sweep.toml --out sweep.toml").stderr
 
 

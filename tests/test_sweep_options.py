@@ -69,7 +69,7 @@ def test_several_agents_share_seeds_and_ignore_axes_that_they_lack(result):
         ({"axes": [{"lam": 0}, {"alpha": 1}]}, "must name the same paths"),
         ({"axes": {"lam": [0], "s": sweeps.Settings([{"lam": 1}])}}, "'lam' names two"),
         ({"agent": [tdl.TDLambda()] * 2}, "name them with a dict"),
-        ({"agent": {}}, "'agent' is empty"),
+        ({"agent": {}}, "of agents is empty"),
         ({"agent": [tdl.TDLambda()], "axes": {"lamb": [0]}}, "no agent has.*mean 'lam'"),
         ({"reduce": "seeds"}, "did you mean 'seed'"),
         ({"reduce": "seed", "keep_state": True}, "cannot reduce over seeds"),

@@ -1,11 +1,8 @@
-"""A sweep described in TOML, as the arguments of `tdl.sweep`."""
+"""A sweep described in TOML, as the arguments of `tdl.sweep` or `tdl.tune`."""
 
-import contextlib
-import inspect
-import pkgutil
 import sys
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,43 +10,48 @@ from typing import Any
 import numpy as np
 
 import tdl
-from tdl.core import Struct, checks
-from tdl.sweeps import LogUniform, Settings, Uniform, random_search
+from tdl.cli import formulas
+from tdl.cli.objects import OPTIONS, at, build, check_keys, imported, value_of
+from tdl.core import checks
+from tdl.sweeps import LogUniform, Named, Settings, Tied, Uniform, random_search
 from tdl.sweeps.search import check_count
 
-OPTIONS = (
-    *("seeds", "episodes", "steps", "every", "measures", "reduce", "keep_state", "engine"),
-    *("checkpoint_seconds", "block_runs"),
-)
-TABLES = ("agent", "agents", "env", "axes", "settings", "search")
+AXES = ("axes", "settings", "search")
+TABLES = ("agent", "agents", "env", "envs", *AXES, "tune")
+TUNE = ("measure", "maximize", "statistic", "final_seeds")
 RANGE = ("from", "to", "count", "log")
-PACKAGES = ("", "envs", "features", "planning", "networks", "optimizers", "policies", "schedules")
-"""Where a type's name is looked up, in order."""
+OBJECT = {"type", "import"}
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Raises with one line that names the key, at any mistake."""
+    """Raises with one line that names the key, at any mistake.
+
+    If the file has a [tune], the entry "tune" holds the arguments that only `tdl.tune` takes.
+    """
     table = _parse(path)
-    _check_keys(table, OPTIONS + TABLES, "")
-    for name in {"agent", "agents", "env", "axes", "search"} & table.keys():
-        if not isinstance(table[name], dict):
-            raise TypeError(f"{name} must be a table, under a line [{name}], not {table[name]!r}")
+    check_keys(table, OPTIONS + TABLES, "")
+    for name in ("agent", "agents", "env", "envs", "tune"):
+        _table(table.get(name, {}), name)
     if ("agent" in table) == ("agents" in table):
         raise ValueError(f"{path} needs either one [agent], or several [agents.NAME]")
-    if "env" not in table:
-        raise ValueError(f'{path} needs an [env], with a line such as type = "RandomWalk"')
+    if ("env" in table) == ("envs" in table):
+        raise ValueError(
+            f'{path} needs an [env], with a line such as type = "RandomWalk", or else several '
+            "[envs.NAME]"
+        )
     # A user's own modules lie beside the file or in the working directory. They stay on the path
     # because their functions may import more while the sweep runs.
     sys.path += [p for p in (str(path.resolve().parent), str(Path.cwd())) if p not in sys.path]
-    options = {name: table[name] for name in OPTIONS if name in table}
+    options = {name: table[name] for name in (*OPTIONS, "tune") if name in table}
+    check_keys(options.get("tune", {}), TUNE, "tune.")
     if "measures" in options:
         options["measures"] = _measures(options["measures"])
-    agents = {k: _object(x, f"agents.{k}", tdl.Agent) for k, x in table.get("agents", {}).items()}
-    agent = _object(table["agent"], "agent", tdl.Agent) if "agent" in table else agents
+    agents = {k: _entry(x, f"agents.{k}") for k, x in table.get("agents", {}).items()}
+    envs = {k: build(x, f"envs.{k}", tdl.Env) for k, x in table.get("envs", {}).items()}
     return options | {
-        "agent": agent,
-        "env": _object(table["env"], "env", tdl.Env),
-        "axes": _axes(table),
+        "agent": build(table["agent"], "agent", tdl.Agent) if "agent" in table else agents,
+        "env": build(table["env"], "env", tdl.Env) if "env" in table else envs,
+        "axes": _axes(table, ""),
     }
 
 
@@ -69,26 +71,47 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
 
 
-def _axes(table: Mapping[str, Any]) -> dict[str, Any]:
+def _table(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise TypeError(f"{key} must be a table, under a line [{key}], not {value!r}")
+    return value
+
+
+def _entry(table: Any, key: str) -> Any:
+    """One of several agents, with its own axes if it has any."""
+
+    def is_own(name: str, x: Any) -> bool:  # An agent may have a field named `search`.
+        grid = isinstance(x, dict) and not x.keys() & OBJECT
+        return name in AXES and (grid or name == "settings")
+
+    own = {k: x for k, x in table.items() if is_own(k, x)} if isinstance(table, dict) else {}
+    if not own:
+        return build(table, key, tdl.Agent)
+    agent = build({k: x for k, x in table.items() if k not in own}, key, tdl.Agent)
+    return agent, _axes(own, f"{key}.")
+
+
+def _axes(table: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     axes: dict[str, Any] = {}
-    for path, values in _by_path(table.get("axes", {})):
-        axes[path] = _values(values, f"axes.{path}")
+    for path, values in _by_path(_table(table.get("axes", {}), key := f"{prefix}axes")):
+        is_tied = isinstance(values, dict) and "tied" in values and "type" not in values
+        axes[path] = (_tied if is_tied else _values)(values, f"{key}.{path}")
     if "settings" in table and "search" in table:
-        raise ValueError("give either [[settings]] or [search], not both")
+        raise ValueError(f"give either [[{prefix}settings]] or [{prefix}search], not both")
     if "settings" in table:
-        rows = table["settings"]
+        rows, key = table["settings"], f"{prefix}settings"
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-            raise TypeError("settings must be tables, each under a line [[settings]]")
-        rows = [{p: _values(x, f"settings.{p}") for p, x in _by_path(row)} for row in rows]
-        with _at("settings"):
+            raise TypeError(f"{key} must be tables, each under a line [[{key}]]")
+        rows = [{p: _values(x, f"{key}.{p}") for p, x in _by_path(row)} for row in rows]
+        with at(key):
             axes["setting"] = Settings(rows)
     if "search" in table:
-        search = dict(table["search"])
+        search = dict(_table(table["search"], key := f"{prefix}search"))
         if "samples" not in search:
-            raise ValueError("search needs the key 'samples', as in samples = 50")
+            raise ValueError(f"{key} needs the key 'samples', as in samples = 50")
         samples, seed = search.pop("samples"), search.pop("seed", 0)
-        space = {p: _values(x, f"search.{p}", drawn=True) for p, x in _by_path(search)}
-        with _at("search"):
+        space = {p: _values(x, f"{key}.{p}", drawn=True) for p, x in _by_path(search)}
+        with at(key):
             axes["setting"] = random_search(space, samples, seed=seed)
     return axes
 
@@ -96,7 +119,11 @@ def _axes(table: Mapping[str, Any]) -> dict[str, Any]:
 def _by_path(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """TOML takes an unquoted `env.gamma` for a table within a table."""
     for key, value in table.items():
-        if isinstance(value, dict) and value and not value.keys() & {*RANGE, "type", "import"}:
+        if (
+            isinstance(value, dict)
+            and value
+            and not value.keys() & {*RANGE, *OBJECT, "named", "tied"}
+        ):
             yield from _by_path(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -104,16 +131,22 @@ def _by_path(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _values(value: Any, key: str, *, drawn: bool = False) -> Any:
     """The values of an axis: a list, one value, or a range to space them over or draw them from."""
-    if not isinstance(value, dict) or value.keys() & {"type", "import"}:
-        return [_value(x, key) for x in (value if isinstance(value, list) else [value])]
+    if not isinstance(value, dict) or value.keys() & OBJECT:
+        return [value_of(x, key) for x in (value if isinstance(value, list) else [value])]
+    if "tied" in value:
+        raise ValueError(f"{key} is tied, so it belongs in a table of axes")
+    if "named" in value:
+        check_keys(value, ["named"], f"{key}.")
+        named = _table(value["named"], f"{key}.named").items()
+        return [Named(name, value_of(x, f"{key}.named.{name}")) for name, x in named]
     needed = RANGE[:2] if drawn else RANGE[:3]
-    _check_keys(value, (*needed, "log"), f"{key}.")
+    check_keys(value, (*needed, "log"), f"{key}.")
     if missing := [name for name in needed if name not in value]:
         raise ValueError(f"{key} needs the key {missing[0]!r}: a range has {', '.join(needed)}")
     log = checks.flag(f"{key}.log", value.get("log", False))
     check = checks.positive if log else checks.finite
     low, high = (check(f"{key}.{end}", value[end]) for end in RANGE[:2])
-    with _at(key):
+    with at(key):
         if drawn:
             return (LogUniform if log else Uniform)(low, high)
         count = checks.count("count", value["count"])
@@ -122,80 +155,29 @@ def _values(value: Any, key: str, *, drawn: bool = False) -> Any:
     return [float(f"{x:.12g}") for x in spaced]  # So that .sel(alpha=0.3) finds its value.
 
 
-def _value(value: Any, key: str) -> Any:
-    if isinstance(value, list):
-        return tuple(_value(x, key) for x in value)
-    if not isinstance(value, dict):
-        return value
-    if "import" in value:
-        _check_keys(value, ["import"], f"{key}.")
-        return _import(value["import"], f"{key}.import")
-    if "type" in value:
-        return _object(value, key, object)
-    return {name: _value(x, f"{key}.{name}") for name, x in value.items()}
-
-
-def _object(table: Any, key: str, base: type) -> Any:
-    """Call the table's `type` on its other keys."""
-    known = _types(base)
-    if not isinstance(table, dict) or not isinstance(name := table.get("type"), str):
-        raise ValueError(f"{key} needs the key 'type', with one of {', '.join(known)}")
-    if name not in known and ":" not in name and "." not in name:
-        choices = checks.suggest(name, known)
-        raise ValueError(f"{key}.type cannot be {name!r}; {choices}, or your own as 'module:Name'")
-    make = known.get(name) or _import(name, f"{key}.type")
-    arguments = {k: _value(x, f"{key}.{k}") for k, x in table.items() if k != "type"}
-    with _at(f"{key}.type"):
-        parameters = inspect.signature(make).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        _check_keys(arguments, ["type", *parameters], f"{key}.")
-    for field, value in arguments.items():
-        default = getattr(parameters.get(field), "default", None)
-        if isinstance(default, float) and type(value) is int:
-            arguments[field] = float(value)
-        elif isinstance(default, Struct) and not isinstance(value, Struct):
-            example = f'{field} = {{ type = "{type(default).__name__}" }}'
-            raise TypeError(f"{key}.{field} needs the key 'type', as in {example}")
-        elif isinstance(default, float) and isinstance(value, str):
-            raise TypeError(f"{key}.{field} must be a number, not the text {value!r}")
-    with _at(key):
-        made = make(**arguments)
-    if not isinstance(made, base):
-        raise TypeError(f"{key}.type must name a tdl.{base.__name__}, and {name!r} does not")
-    return made
-
-
-def _types(base: type) -> dict[str, Callable[..., Any]]:
-    """The library's types and presets of this kind. A name that is taken gains its package's."""
-    found: dict[str, Any] = {}
-    for package in PACKAGES:
-        module = pkgutil.resolve_name(f"tdl.{package}") if package else tdl
-        for name in getattr(module, "__all__", dir(module)):
-            x = getattr(module, name)
-            kind = x.__annotations__.get("return") if inspect.isfunction(x) else x
-            fits = isinstance(kind, type) and issubclass(kind, Struct) and issubclass(kind, base)
-            if fits and x is not base and found.get(name) is not x:
-                found[f"{package}.{name}" if name in found else name] = x
-    return found
-
-
-def _import(name: Any, key: str) -> Any:
-    """An object by its import path. The library's own may leave out `tdl.`."""
-    text = str(name)
-    try:
-        if ":" not in text and text.partition(".")[0] in PACKAGES:
-            with contextlib.suppress(AttributeError):
-                return pkgutil.resolve_name(f"tdl.{text}")
-        return pkgutil.resolve_name(text)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise ValueError(f"{key}: cannot import {name!r} as 'module:Name': {error}") from error
+def _tied(table: Mapping[str, Any], key: str) -> Tied:
+    check_keys(table, ["tied"], f"{key}.")
+    rule = value_of(table["tied"], key := f"{key}.tied")
+    if not (isinstance(rule, str) or callable(rule)):
+        raise TypeError(
+            f'{key} must be a formula such as "c / tilings", or {{ import = "module:function" }}'
+        )
+    with at(key):
+        return formulas.parse(rule) if isinstance(rule, str) else Tied(rule)
 
 
 def _measures(measures: Any) -> Any:
     def one(measure: Any, key: str) -> Any:
         if isinstance(measure, str):
-            return _import(measure, key) if ":" in measure else measure
-        if not callable(function := _value(measure, key)):
+            return imported(measure, key) if ":" in measure else measure
+        if isinstance(measure, dict) and not measure.keys() & OBJECT:
+            check_keys(measure, ["source", "better", "worst", "dims", "weight"], f"{key}.")
+            if "source" not in measure:
+                raise ValueError(f"{key} needs the key 'source': a name, or 'module:function'")
+            source = one(measure["source"], f"{key}.source")
+            with at(key):
+                return tdl.Measure(source, **{k: x for k, x in measure.items() if k != "source"})
+        if not callable(function := value_of(measure, key)):
             raise TypeError(
                 f"{key} must hold names, or functions as 'module:name', not {measure!r}"
             )
@@ -204,21 +186,3 @@ def _measures(measures: Any) -> Any:
     if isinstance(measures, dict):
         return {name: one(x, f"measures.{name}") for name, x in measures.items()}
     return [one(x, "measures") for x in (measures if isinstance(measures, list) else [measures])]
-
-
-def _check_keys(table: Mapping[str, Any], choices: Iterable[str], prefix: str) -> None:
-    for key in table:
-        if key not in choices:
-            if prefix and key in OPTIONS:
-                raise ValueError(
-                    f"there is no key '{prefix}{key}': put {key} above the first [table]"
-                )
-            raise ValueError(f"there is no key '{prefix}{key}'; {checks.suggest(key, choices)}")
-
-
-@contextlib.contextmanager
-def _at(key: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{key}: {error}") from error

@@ -17,6 +17,9 @@ def sweep(
     ] = None,
     seeds: Annotated[int | None, typer.Option(metavar="N", help="Replaces the file's.")] = None,
     engine: Annotated[str | None, typer.Option(help="auto, fused or xla.")] = None,
+    same_code: Annotated[
+        bool, typer.Option("--same-code", help="Vouch that an edit changes no stored result.")
+    ] = False,
     distributed: Annotated[
         bool, typer.Option("--distributed", help="Join the job's other processes first.")
     ] = False,
@@ -27,6 +30,7 @@ def sweep(
 
     import tdl
     from tdl.cli import description
+    from tdl.sweeps.directory import Directory
 
     if distributed:
         jax.distributed.initialize()
@@ -35,12 +39,18 @@ def sweep(
     if "seeds" not in options:
         raise ValueError(f"{file} needs the key 'seeds', as in seeds = 30")
     out = out or Path("results", file.stem)
-    result = tdl.sweep(**options, out=out, shard=shard, progress=False if quiet else None)
+    options |= {"out": out, "shard": shard, "same_code": same_code}
+    options["progress"] = False if quiet else None
+    if "tune" in options:
+        tuning, final = tdl.tune(**options.pop("tune"), **options)
+        result = tuning if final is None else final
+    else:
+        result = tdl.sweep(**options)
     if missing := result.attrs["missing_runs"]:
         typer.echo(f"Shard {shard} is finished. Other shards have {missing:,} runs to go.")
     else:
         runs = int(result.runs.sum()) if "seed" not in result.dims else result.diverged.size
         typer.echo(
             f"{runs:,} runs on the {result.attrs['engine']} engine, of which "
-            f"{int(result.diverged.sum()):,} diverged, are in {out / 'result.nc'}"
+            f"{int(result.diverged.sum()):,} diverged, are in {Directory(out).last_stage().result}"
         )

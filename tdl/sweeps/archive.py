@@ -47,7 +47,8 @@ class Archive:
         def alike(x: np.ndarray, y: np.ndarray) -> bool:
             return x.shape == y.shape and (x.dtype.kind not in "iuf" or np.array_equal(x, y))
 
-        dims = {name: x for name, x in coordinates.items() if isinstance(x, np.ndarray)}
+        along = {n: x[:2] if isinstance(x, tuple) else (n, x) for n, x in coordinates.items()}
+        dims = {name: x for name, (dim, x) in along.items() if dim == name}
         return all(
             name in self._labels and alike(x, self._labels[name]) for name, x in dims.items()
         )

@@ -6,6 +6,8 @@
     plan-K/P-B.checkpoint.npz       the carry of that block, while it is unfinished
     plan-K/P.code-N.json            the Nth change of code that was found to leave part P as it is
 
+The directory of `tdl.tune` holds two sweeps: tuning/, and the final-HASH/ that final.txt names.
+
 Files appear whole, by renaming. Only the first process to write plan K succeeds, and whoever writes
 a chunk writes the same results, so processes share a directory without locks.
 """
@@ -44,6 +46,21 @@ class Directory:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.result = self.path / "result.nc"
+        self.tuning, self._final = self.path / "tuning", self.path / "final.txt"
+
+    def begin_final(self, winners: str) -> Path:
+        """The folder for these winners' runs, which from now on is the last stage."""
+        with writing(self.path), files.atomic(self._final) as file:
+            file.write(f"final-{winners}\n".encode())
+        return self.path / f"final-{winners}"
+
+    def last_stage(self) -> "Directory":
+        """The sweep that this directory stands for: its own, unless it is that of `tdl.tune`."""
+        stages = [self.path, self.tuning]
+        if self._final.is_file():
+            stages.insert(1, self.path / self._final.read_text().strip())
+        begun = (x for x in map(Directory, stages) if x.result.exists() or x._folder(0).exists())
+        return next(begun, self)
 
     def plans(self) -> list[dict[str, Any]]:
         """Every plan, in the order that they were made."""

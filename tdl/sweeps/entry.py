@@ -1,19 +1,19 @@
 """Many runs, as one labelled dataset."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from tdl._jax import memo
-from tdl.core import Agent, Env, checks
+from tdl.core import checks
 from tdl.loop import Horizon
 from tdl.loop.measures import Wanted as WantedMeasures
-from tdl.loop.pairing import check_pair
-from tdl.sweeps import engines, grid, plan
+from tdl.sweeps import engines, plan
+from tdl.sweeps.axes import Axes
+from tdl.sweeps.design import Agents, Design, Envs
 from tdl.sweeps.frame import Frame
-from tdl.sweeps.paths import Setup
 from tdl.sweeps.progress import Wanted
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.request import Means, Request, check_devices, check_seeds, check_shard
@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 @memo.one_call()
 def sweep(
-    agent: Agent[Any] | grid.Agents,
-    env: Env[Any],
-    axes: grid.Axes | None = None,
+    agent: Agents,
+    env: Envs,
+    axes: Axes | Design | None = None,
     *,
     seeds: int | Sequence[int],
     episodes: int | None = None,
@@ -49,9 +49,12 @@ def sweep(
     """Run every combination of settings on every seed.
 
     Args:
-        agent: One agent, or several by name, which adds the dimension `agent`.
+        agent: One agent, or several by name, which adds the dimension `agent`. If any comes
+            as a pair (agent, axes), there is instead one dimension `setting` for them all.
+        env: One task, or several by name, which adds the dimension `env`.
         axes: Values by the path of a setting, such as "lam", "policy.epsilon" or "env.gamma".
             A list of settings or a `random_search` is one dimension, alone or under a name.
+            A dict names its values, and a function computes a setting from others: see `Tied`.
         seeds: How many seeds, from 0, or the seeds themselves.
         episodes, steps, every, measures: As for `tdl.run`.
         reduce: "seed", "time" or both: keep only the means over these.
@@ -70,25 +73,17 @@ def sweep(
     Returns:
         A dataset over the axes, `seed`, and `episode` or `step`.
     """
-    dims = grid.dimensions({} if axes is None else axes)
-    agents: Any = [agent]
-    if isinstance(agent, Mapping | list | tuple):
-        dims.insert(0, grid.agent_dimension(agent))
-        (agents,) = dims[0].columns.values()
-    for each in agents:
-        check_pair(each, env)
-        if checks.is_traced((each, env)):
-            raise TypeError("sweep runs on the host: under jit, vmap or grad, use tdl.run")
+    design = Design.of(agent, env, axes)
     if shard is not None and out is None:
         raise ValueError("shard= needs out=, the directory that the shards share")
     if not callable(progress):
         checks.one_of(None, True, False)("progress", progress)
     frame = Frame(
-        dims, check_seeds(seeds), Horizon.of(episodes, steps, every), Reduction.of(reduce)
+        design.dims, check_seeds(seeds), Horizon.of(episodes, steps, every), Reduction.of(reduce)
     )
     keep_state = bool(checks.flag("keep_state", keep_state))
     same_code = bool(checks.flag("same_code", same_code))
-    request = Request(Setup(agents[0], env), frame, measures, keep_state)
+    request = Request(design, frame, measures, keep_state)
     means = Means(
         engine=checks.one_of(*engines.ENGINES)("engine", engine),
         devices=check_devices(devices),
@@ -98,6 +93,7 @@ def sweep(
         checkpoint_seconds=checks.non_negative("checkpoint_seconds", checkpoint_seconds),
     )
     works = request.checked_works(stored=out is not None)
+    request = request.with_findings(works)
     if out is not None:
         from tdl.sweeps.stored import Stored
 
@@ -110,6 +106,6 @@ def sweep(
         )
         for work in works
     ]
-    results = Results(frame)
+    results = Results(request.frame)
     Runner(request, means, None).run(parts, results, progress)
     return results.dataset()

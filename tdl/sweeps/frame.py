@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdl.loop import Horizon
+from tdl.sweeps import findings
+from tdl.sweeps.axes import Dimension
 from tdl.sweeps.blocks import Numbers, as_array
-from tdl.sweeps.grid import Dimension
-from tdl.sweeps.paths import AGENT
+from tdl.sweeps.findings import Finding
+from tdl.sweeps.paths import OWN
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.states import STATE
 
@@ -20,6 +22,7 @@ class Frame(NamedTuple):
     seeds: Numbers
     horizon: Horizon
     reduction: Reduction
+    findings: Sequence[Finding] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,10 +41,7 @@ class Frame(NamedTuple):
 
     def coordinates(self) -> dict[str, Any]:
         """The dataset's coordinates, in the form that xarray takes."""
-        coordinates: dict[str, Any] = {dim.name: dim.coordinates for dim in self.dims}
-        for dim in self.dims:
-            if not dim.columns.keys() & {dim.name, AGENT}:
-                coordinates |= {path: (dim.name, values) for path, values in dim.columns.items()}
+        coordinates = findings.coordinates(self.dims, self.findings)
         if not self.reduction.seed:
             coordinates["seed"] = as_array(self.seeds)
         if not self.reduction.time:
@@ -57,6 +57,10 @@ class Frame(NamedTuple):
             names += ["runs", *(f"{name}_stderr" for name in measures)]
         for dim in self.dims:
             names += dict.fromkeys([dim.name, *dim.columns])
+        # One agent may list a path that another ties.
+        own = [path for dim in self.dims for row in dim.columns.get(OWN, ()) for path in row]
+        names += dict.fromkeys([*own, *(path for x in self.findings for path in x.tied)])
+        names += ["agent"] * (OWN in names)
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(
                 f"{twice[0]!r} names two of the axes, measures and results: rename one"

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from tdl.core import Agent, Env, Struct, checks, wording
 
-AGENT = ""
-"""The path of the agent itself, where a sweep compares several."""
+AGENT, ENV = "", "env."
+"""The paths of the agent and of the task themselves, where a sweep compares several."""
+OWN = "*"
+"""Stands for the paths of agents' own axes, which differ from row to row."""
 
 
 class Setup(NamedTuple):
@@ -28,6 +30,10 @@ def assign(setup: Setup, changes: Mapping[str, Any]) -> Setup:
         untyped = wording.lacks_type(owner, path.removeprefix("env."))
         unknown = f"{owner.__name__} has no setting {path!r}; {checks.suggest(path, choices)}"
         raise ValueError(untyped or unknown) from None
+
+
+def is_of_env(path: str) -> bool:
+    return path.startswith(ENV)
 
 
 def paths_in(setup: Setup) -> list[str]:

@@ -1,12 +1,13 @@
 """Axes and seeds in JSON's types, and the results that a directory holds."""
 
+import collections
 import copy
 import functools
 import json
 import math
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,15 +15,16 @@ import xarray as xr
 
 from tdl.core import memory
 from tdl.loop import Horizon
-from tdl.sweeps import grid, upgrade
+from tdl.sweeps import upgrade
 from tdl.sweeps.archive import Archive, runs_in
+from tdl.sweeps.axes import Dimension, dimension
 from tdl.sweeps.blocks import Block, Numbers, as_array, blocks
 from tdl.sweeps.directory import Chunks, Damaged, Directory
 from tdl.sweeps.files import Arrays
+from tdl.sweeps.findings import Finding
 from tdl.sweeps.frame import Frame
-from tdl.sweeps.grid import Dimension
-from tdl.sweeps.labels import label
-from tdl.sweeps.paths import AGENT
+from tdl.sweeps.labels import Named, label, unnamed
+from tdl.sweeps.paths import AGENT, OWN
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.results import Results
 
@@ -43,8 +45,10 @@ def load(directory: str | os.PathLike) -> xr.Dataset:
     run are NaN, and `finished` marks the others. If any of them were asked for there is a warning,
     and `attrs["missing_runs"]` counts them. Means over seeds are of the `runs` that have finished.
     What is gone or damaged is made up for by result.nc.
+
+    The directory of `tdl.tune` gives the winners' runs, or until those begin the tuning.
     """
-    store = Directory(directory)
+    store = Directory(directory).last_stage()
     archive = Archive(store.result)
     try:
         holdings = Holdings(store, archive)
@@ -112,7 +116,10 @@ class Holdings:
         return self.labelled(results, unasked), asked[..., 0] if results.reduced else asked
 
     def everything(self) -> tuple[xr.Dataset, np.ndarray]:
-        return self.gather(frame_of(self.plans[-1]), self.plans[-1]["grid"])
+        finder = Finder(record := self.plans[-1]["grid"])
+        parts = [part for plan in self.plans for part in plan["parts"]]
+        findings = [Finding.of(finder.places(part)[:-1], part) for part in parts]
+        return self.gather(frame_of(self.plans[-1])._replace(findings=findings), record)
 
     def has_lost_runs(self) -> bool:
         """Whether result.nc has means over runs whose chunks are gone."""
@@ -172,10 +179,9 @@ def _what_is_missing(dataset: xr.Dataset, asked: np.ndarray) -> str:
 def frame_of(plan: dict[str, Any]) -> Frame:
     """The frame of all that a directory has been asked for. Objects appear as their labels."""
     given, dims = plan["configuration"], []
-    for (name, paths), rows in zip(given["axes"], plan["grid"]["rows"], strict=True):
-        labels = [[x[0] if isinstance(x, list) else x for x in row] for row in rows]
-        columns = dict(zip(paths, zip(*labels, strict=True), strict=True))
-        dims.append(grid.dimension(name, columns))
+    for (name, paths), rows in zip(given["axes"], rows_in(plan["grid"]), strict=True):
+        columns = columns_of(paths, rows, lambda _, key: Named(key[0], None))
+        dims.append(dimension(name, columns))
     horizon = Horizon(given["episodes"], given["steps"], given["every"])
     horizon = upgrade.in_format(horizon, plan["format_version"])
     return Frame(dims, seeds_of(plan["grid"]), horizon, Reduction.of(given["reduce"]))
@@ -200,23 +206,58 @@ class Finder:
 
 
 def rows_of(dim: Dimension) -> list[Row]:
-    if AGENT in dim.columns:
-        return [((name,),) for name in dim.coordinates.tolist()]
-    return list(zip(*map(_stored_values, dim.columns.values()), strict=True))
+    if OWN not in dim.columns:
+        keys = [map(_Keys(), column.tolist()) for column in dim.columns.values()]
+        return list(zip(*keys, strict=True))
+    # Paths go with their values, so that a sweep can gain an agent with other axes.
+    keys_of: dict[tuple[str, str], _Keys] = collections.defaultdict(_Keys)
+    return [
+        ((agent.name,), tuple((path, keys_of[agent.name, path](x)) for path, x in own.items()))
+        for agent, own in zip(dim.columns[AGENT], dim.columns[OWN], strict=True)
+    ]
 
 
-def _stored_values(column: np.ndarray) -> list[Hashable]:
+class _Keys:
     """Different objects with the same label, such as two lambdas, are numbered in order."""
-    stored: list[Hashable] = []
-    seen: dict[str, dict[int, int]] = {}
-    for value in column.tolist():
+
+    def __init__(self) -> None:
+        self.seen: dict[str, dict[int, int]] = {}
+
+    def __call__(self, value: Any) -> Hashable:
         if value is None or isinstance(value, str | int | float):
-            stored.append(value)
-            continue
-        alike = seen.setdefault(text := label(value), {})
-        number = alike.setdefault(id(value), len(alike))
-        stored.append((f"{text} #{number}" if number else text,))
-    return stored
+            return value
+        alike = self.seen.setdefault(text := label(value), {})
+        number = alike.setdefault(id(unnamed(value)), len(alike))
+        return (f"{text} #{number}" if number else text,)
+
+
+def columns_of(
+    paths: Sequence[str], rows: Sequence[Row], find: Callable[[Hashable, Any], Any]
+) -> dict[str, list[Any]]:
+    """Undoes `rows_of`. An object is `find(place, key)`, as `objects_in` would give it."""
+
+    def value(place: Hashable, key: Any) -> Any:
+        return find(place, key) if isinstance(key, tuple) else key
+
+    if OWN not in paths:
+        return {path: [value(path, row[i]) for row in rows] for i, path in enumerate(paths)}
+    pairs: Any = rows
+    return {
+        AGENT: [find(AGENT, agent) for agent, _ in pairs],
+        OWN: [{path: value((agent, path), key) for path, key in own} for agent, own in pairs],
+    }
+
+
+def objects_in(dim: Dimension, rows: Sequence[Any]) -> dict[tuple[Hashable, Any], Any]:
+    """A dimension's objects, by their places and their keys in its `rows`."""
+    found: dict[tuple[Hashable, Any], Any] = {}
+    for i, (path, column) in enumerate(dim.columns.items()):
+        for row, x in zip(rows, column, strict=True):
+            if path == OWN:
+                found |= {((row[0], p), k): x[p] for p, k in row[i] if isinstance(k, tuple)}
+            elif isinstance(row[i], tuple):
+                found[path, row[i]] = x
+    return found
 
 
 def record_of(rows: Sequence[Sequence[Row]], seeds: Numbers) -> dict[str, Any]:
@@ -228,10 +269,10 @@ def record_of(rows: Sequence[Sequence[Row]], seeds: Numbers) -> dict[str, Any]:
 
 
 def rows_in(record: Mapping[str, Any]) -> list[list[Row]]:
-    return [
-        [tuple(tuple(x) if isinstance(x, list) else x for x in row) for row in rows]
-        for rows in record["rows"]
-    ]
+    def hashable(items: list[Any]) -> Row:
+        return tuple(hashable(x) if isinstance(x, list) else x for x in items)
+
+    return [list(map(hashable, rows)) for rows in record["rows"]]
 
 
 def seeds_of(record: Mapping[str, Any]) -> np.ndarray:

@@ -17,10 +17,12 @@ from tdl.core import Record
 from tdl.loop import Horizon
 from tdl.loop.ranges import HIGHEST
 from tdl.sweeps import engines, grid, states, upgrade
+from tdl.sweeps.design import Design
 from tdl.sweeps.jobs import Job
 from tdl.sweeps.paths import Setup
 from tdl.sweeps.reduce import Reduction
 from tdl.sweeps.request import check_devices
+from tdl.sweeps.variants import variants
 from tdl.sweeps.work import Work
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ def final_state(setup: Setup, seed: int, cell: "xr.Dataset") -> np.ndarray:
     horizon = Horizon(given["episodes"], given["steps"], given["every"])
     horizon = upgrade.in_format(horizon, upgrade.version_of(cell))
     reduction, nearest = Reduction.of(given["reduce"]), None
-    (variant,) = grid.variants(setup, [])
+    (variant,) = variants(Design(setup, []))
     for how in _executions(cell):
         try:
             work = Work(variant, np.array([seed]), horizon, how["measures"], True)

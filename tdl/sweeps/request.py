@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from tdl.core import checks, memory
-from tdl.exact.chains import check_size
 from tdl.loop.measures import Wanted
-from tdl.sweeps import grid
+from tdl.sweeps.axes import Dimension, column
 from tdl.sweeps.blocks import Numbers
+from tdl.sweeps.design import Design
 from tdl.sweeps.frame import Frame
-from tdl.sweeps.paths import Setup
 from tdl.sweeps.reduce import Moments
+from tdl.sweeps.variants import check_paths, variants
 from tdl.sweeps.work import Work
 
 STORED_SEED_BYTES = 64
@@ -24,17 +24,14 @@ STORED_SEED_BYTES = 64
 class Request(NamedTuple):
     """The results wanted."""
 
-    setup: Setup
+    design: Design
     frame: Frame
     measures: Wanted
     keep_state: bool
 
-    def works(self, dims: Sequence[grid.Dimension], seeds: Numbers) -> list[Work]:
+    def works(self, dims: Sequence[Dimension], seeds: Numbers) -> list[Work]:
         """The work of each variant of a grid."""
-        variants = list(grid.variants(self.setup, dims))
-        for agent, env in (variant.example for variant in variants):
-            if self.measures is None and env.has_model and agent.target is not None:
-                check_size(env.spec)
+        found = list(variants(self.design._replace(dims=dims)))
         return [
             Work(
                 variant,
@@ -43,7 +40,7 @@ class Request(NamedTuple):
                 self.measures,
                 self.keep_state,
             )
-            for variant in variants
+            for variant in found
         ]
 
     def checked_works(self, *, stored: bool) -> list[Work]:
@@ -55,13 +52,18 @@ class Request(NamedTuple):
             # Splitting a large grid takes long, so first try the least that a measure could take.
             self._check_result(frame.horizon.rows * (4 if self.measures is None else 1), 0, stored)
         works = self.works(frame.dims, frame.seeds)
-        grid.check_paths(frame.dims, [work.variant for work in works])
+        check_paths(self.design, [work.variant for work in works])
+        frame = self.with_findings(works).frame
         frame.check_names(list({name: None for work in works for name in work.variables}))
         largest = max(sum(work.footprint) for work in works)
         memory.require(largest, "one run", "record fewer rows, or give the agent less capacity")
         state = max(work.footprint.state + work.footprint.buffers for work in works)
         self._check_result(max(work.footprint.measures for work in works), state, stored)
         return works
+
+    def with_findings(self, works: Sequence[Work]) -> "Request":
+        findings = [work.variant.finding for work in works]
+        return self._replace(frame=self.frame._replace(findings=findings))
 
     def _check_result(self, measures: int, state: int, stored: bool) -> None:
         """Raise unless the result fits, if one run's measures and state take so many bytes."""
@@ -99,7 +101,7 @@ def check_seeds(seeds: Any) -> Numbers:
         return seeds
     if np.ndim(seeds) == 0:
         return range(checks.count("seeds", seeds))
-    values = checks.whole(0)("a seed", grid.column("seeds", seeds))
+    values = checks.whole(0)("a seed", column("seeds", seeds))
     if len(np.unique(values)) < len(values):
         raise ValueError("seeds must be distinct: a repeated seed repeats its run exactly")
     return values

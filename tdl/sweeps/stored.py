@@ -9,21 +9,12 @@ import jax
 import numpy as np
 import xarray as xr
 
-from tdl.sweeps import (
-    editions,
-    engines,
-    fingerprint,
-    grid,
-    plan,
-    records,
-    threads,
-    upgrade,
-    variables,
-)
+from tdl.sweeps import editions, engines, fingerprint, plan, records, threads, upgrade, variables
 from tdl.sweeps.archive import Archive, runs_in
+from tdl.sweeps.axes import dimension
 from tdl.sweeps.blocks import as_array
 from tdl.sweeps.directory import FORMAT, Directory
-from tdl.sweeps.paths import AGENT
+from tdl.sweeps.paths import AGENT, ENV
 from tdl.sweeps.plan import Part, Plan
 from tdl.sweeps.progress import Wanted
 from tdl.sweeps.records import Holdings
@@ -55,18 +46,15 @@ class Stored:
             "keep_state": request.keep_state,
             "float64": jax.enable_x64.value,
         }
-        self.objects: dict[tuple[str, Any], Any] = {}
+        self.objects: dict[tuple[Any, Any], Any] = {}
         for dim, rows in zip(frame.dims, self.rows, strict=True):
             if len(set(rows)) < len(rows):
                 raise ValueError(f"axis {dim.name!r} repeats a value, which out= cannot tell apart")
-            for (path, column), keys in zip(
-                dim.columns.items(), zip(*rows, strict=True), strict=True
-            ):
-                self.objects |= {(path, k): x for k, x in zip(keys, column, strict=True)}
+            self.objects |= records.objects_in(dim, rows)
 
     def run(self, works: Sequence[Work], progress: Wanted) -> xr.Dataset:
         frame, store = self.request.frame, self.store
-        for name in [*(d.name for d in frame.dims), *(n for w in works for n in w.variables)]:
+        for name in [*frame.coordinates(), *(n for w in works for n in w.variables)]:
             if "/" in name:
                 raise ValueError(f"netCDF cannot hold the name {name!r}: rename it without a /")
         parts = self._open(works, progress)
@@ -146,6 +134,8 @@ class Stored:
                 continue
             if len(works) > 1:
                 self._refuse("its axes are split into programs in another way")
+            if text := works[0].variant.finding.difference(record):
+                self._refuse(text)
             places = self.finder.places(record)
             part = Part(works[0], self._plan_here(record, works[0]), places, chunks)
             if edition := self._check_code(record, part, progress):
@@ -172,13 +162,11 @@ class Stored:
         """The work of a record's grid. There is none if it has objects that the request lacks."""
         dims = []
         for dim, rows in zip(self.request.frame.dims, records.rows_in(record), strict=True):
-            columns = {}
-            for path, keys in zip(dim.columns, zip(*rows, strict=True), strict=True):
-                if any(isinstance(k, tuple) and (path, k) not in self.objects for k in keys):
-                    return []
-                values = [self.objects[path, k] if isinstance(k, tuple) else k for k in keys]
-                columns[path] = grid.column(path, values)
-            dims.append(grid.Dimension(dim.name, np.arange(len(rows)), columns))
+            try:
+                columns = records.columns_of(list(dim.columns), rows, lambda *k: self.objects[k])
+            except KeyError:
+                return []
+            dims.append(dimension(dim.name, columns))
         return self.request.works(dims, records.seeds_of(record))
 
     def _plan_here(self, record: dict[str, Any], work: Work) -> Plan:
@@ -207,17 +195,17 @@ class Stored:
                 [r[i] for i in chosen] for r, chosen in zip(rows, work.variant.rows, strict=True)
             ]
             made = plan.make(work, self.means, stored=True)
-            yield (
-                records.record_of(own, seeds)
-                | {"plan": made._asdict(), "variables": variables.attributes(work.variables)}
-                | fingerprint.edition(work)
-            )
+            record = records.record_of(own, seeds) | work.variant.finding.record()
+            record |= {"plan": made._asdict(), "variables": variables.attributes(work.variables)}
+            yield record | fingerprint.edition(work)
 
     def _settings(self) -> dict[str, Any]:
-        """The agents and the environment as they were given, before any axis changes them."""
-        agent, env = self.request.setup
-        agents = {f"agents.{k[0]}": x for (path, k), x in self.objects.items() if path == AGENT}
-        given = (agents or {"agent": agent}) | {"env": env}
+        """The agents and the tasks as they were given, before any axis changes them."""
+        given: dict[str, Any] = {}
+        setup = self.request.design.setup
+        for kind, path, only in zip(("agent", "env"), (AGENT, ENV), setup, strict=True):
+            several = {f"{kind}s.{x}": x.value for (p, _), x in self.objects.items() if p == path}
+            given |= several or {kind: only}
         return {k: v for path, x in given.items() for k, v in fingerprint.describe(x, path)}
 
     def _union(self, old: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from tdl.loop import Horizon, Loop, measures, truth
 from tdl.loop.pairing import check_lam
 from tdl.sweeps import problems, variables
 from tdl.sweeps.blocks import Numbers, as_array, even_shape
-from tdl.sweeps.grid import Variant, canonical, cell, extent, section
+from tdl.sweeps.grid import canonical, cell, extent, section
 from tdl.sweeps.jobs import Job, program_of
 from tdl.sweeps.states import size_in_bytes
+from tdl.sweeps.variants import Variant
 
 PROBLEM_BYTES = 2**27
 """The most memory for the randomly drawn problems of one block."""
