@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from tdl import fuse
 from tdl.fuse import Layout
@@ -22,6 +23,20 @@ GPU_LAYOUTS = [
 ]
 LAYOUTS = CPU_LAYOUTS if jax.default_backend() == "cpu" else GPU_LAYOUTS
 
+SENTINEL = 0x5A
+"""As a byte of a number of any type, it makes one that no test expects."""
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_experimental_ynn_fusion_type": ""}
+"""For the reference. YNNPACK's fusions lose NaN in a large maximum."""
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def one_layout(n):
+    """For cases that take the layouts in turn."""
+    return [LAYOUTS[n % len(LAYOUTS)]]
+
 
 def data(rng, *shape, dtype=np.float32):
     """Small whole numbers, on which float arithmetic is exact in any order."""
@@ -34,7 +49,7 @@ def steering(values):
 
 
 def by_xla(function, *args):
-    compiled = jax.jit(function)
+    compiled = jax.jit(function, compiler_options=QUICK)
     cells = [
         compiled(*(np.broadcast_to(x, GRID + x.shape[2:])[index] for x in args))
         for index in np.ndindex(GRID)
@@ -52,12 +67,24 @@ def assert_agree(got, want, note="", **tolerance):
             np.testing.assert_array_equal(x, y, err_msg=message)
 
 
-def check(function, *args, want=None, **tolerance):
-    """Every layout keeps its inputs, and gives XLA's results: exactly, or within a tolerance."""
+def by_kernel(function, *args, layout):
+    """The results, written over sentinels."""
+    mapped = fuse.GridMap(function, args, 2, layout=layout)
+    assert mapped.layout == layout, "the second axis was meant to become lanes"
+
+    def sentinels(likes):
+        raw = bytearray([SENTINEL])
+        return [np.ndarray(x.shape, x.dtype, raw * (x.size * x.dtype.itemsize)) for x in likes]
+
+    if jax.default_backend() == "cpu":  # A GPU's stop flag is allocated in the same way.
+        mapped.target.empty = sentinels
+    return mapped(*args)
+
+
+def check(function, *args, want=None, layouts=LAYOUTS, **tolerance):
+    """Each layout keeps its inputs, and gives XLA's results: exactly, or within a tolerance."""
     want = by_xla(function, *args) if want is None else want
     copies = [x.copy() for x in args]
-    for layout in LAYOUTS:
-        mapped = fuse.GridMap(function, args, 2, layout=layout)
-        assert mapped.layout == layout, "the second axis was meant to become lanes"
-        assert_agree(mapped(*args), want, str(layout), **tolerance)
+    for layout in layouts:
+        assert_agree(by_kernel(function, *args, layout=layout), want, str(layout), **tolerance)
     assert_agree(list(args), copies, "was changed")

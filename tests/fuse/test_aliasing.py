@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.fuse.harness import check, data, steering
+from tests.fuse.harness import LAYOUTS, check, data, one_layout, slow, steering
+
+pytestmark = pytest.mark.usefixtures("poisoned_scratch")
 
 SIZE = 6
 
@@ -58,11 +60,13 @@ def random_steps(rng, xs, i, count, depth):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(s, marks=pytest.mark.slow) for s in range(12, 300))]
+    ("seed", "layouts"),
+    [*((s, one_layout(s)) for s in range(8)), *(slow(s, LAYOUTS) for s in range(300))],
 )
-def test_random_programs_agree_with_xla(seed):
+def test_random_programs_agree_with_xla(seed, layouts):
     def function(x, y, i):
         return random_steps(np.random.default_rng(seed), [x, y, x + 1, y * 2], i, 14, 2), x + y
 
     rng = np.random.default_rng(seed)
-    check(function, *(data(rng, SIZE, dtype=np.int32) for _ in range(2)), steering([1, 2]))
+    x, y = (data(rng, SIZE, dtype=np.int32) for _ in range(2))
+    check(function, x, y, steering([1, 2]), layouts=layouts)

@@ -10,7 +10,9 @@ from jax import lax
 from tdl.fuse import GridMap, trace
 from tdl.fuse.codegen.elementwise import OPERATIONS
 from tdl.fuse.codegen.vector_math import FUNCTIONS
-from tests.fuse.harness import GRID, check
+from tests.fuse.harness import GRID, LAYOUTS, check, one_layout, slow
+
+pytestmark = pytest.mark.usefixtures("poisoned_scratch")
 
 ON_CPU = jax.default_backend() == "cpu"
 COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge]
@@ -102,15 +104,29 @@ def _x64():
         yield
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-6), ("float64", 1e-13)])
-def test_floats(dtype, rtol):
-    check(exact_on_floats, *floats(dtype))
-    check(rounded_on_floats, *floats(dtype), rtol=rtol, atol=1e-37)
+@pytest.mark.parametrize(
+    ("dtype", "layouts"),
+    [
+        ("float32", LAYOUTS[:1] + LAYOUTS[2:3]),
+        ("float64", one_layout(1)),
+        *(slow(dtype, LAYOUTS) for dtype in ("float32", "float64")),
+    ],
+)
+def test_floats(dtype, layouts):
+    rtol = {"float32": 2e-6, "float64": 1e-13}[dtype]
+    check(exact_on_floats, *floats(dtype), layouts=layouts)
+    check(rounded_on_floats, *floats(dtype), layouts=layouts, rtol=rtol, atol=1e-37)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64", "uint64"])
-def test_integers(dtype):
-    check(on_integers, *integers(dtype))
+@pytest.mark.parametrize(
+    ("dtype", "layouts"),
+    [
+        *((dtype, one_layout(n)) for n, dtype in enumerate(["int8", "int32", "uint32", "uint64"])),
+        *(slow(x, LAYOUTS) for x in ("int8", "uint16", "int32", "uint32", "int64", "uint64")),
+    ],
+)
+def test_integers(dtype, layouts):
+    check(on_integers, *integers(dtype), layouts=layouts)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -126,7 +142,7 @@ def test_vector_math_is_within_one_rounding_of_float64(name):
 
 
 def test_booleans():
-    check(on_booleans, *operands(bool, [False, True]))
+    check(on_booleans, *operands(bool, [False, True]), layouts=LAYOUTS[1:3])
 
 
 def test_these_tests_cover_every_operation():

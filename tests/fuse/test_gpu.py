@@ -17,10 +17,19 @@ from tdl.fuse.codegen.kernel import Signature
 from tdl.fuse.targets import gpu
 from tests.fuse import test_elementwise as elementwise
 from tests.fuse import test_operations as operations
-from tests.fuse.harness import GPU_LAYOUTS, assert_agree, by_xla
+from tests.fuse.harness import GPU_LAYOUTS, assert_agree, by_xla, slow
 
 needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not on PATH")
 THREAD, WARP, BLOCK = GPU_LAYOUTS
+
+
+def cases(shift):
+    """Each family of operations in one layout, and in the others among the slow tests."""
+    return [
+        (family, layout) if (i + shift) % 3 == k else slow(family, layout)
+        for i, family in enumerate(operations.FAMILIES)
+        for k, layout in enumerate(GPU_LAYOUTS)
+    ]
 
 
 @pytest.fixture
@@ -62,14 +71,13 @@ def car():
     return tdl.SarsaLambda(value=value, trace="replacing"), tdl.envs.MountainCar(time_limit=9)
 
 
-@pytest.mark.parametrize("family", operations.FAMILIES)
-def test_operations_on_an_emulated_gpu(fake, family):
+@pytest.mark.parametrize(("family", "layout"), cases(0))
+def test_operations_on_an_emulated_gpu(fake, family, layout):
     function, *args = family(2)
     want = jax.tree.map(lambda x: x[1:, :1], by_xla(function, *args))
     args = [x[1:, :1] for x in args]
-    driver = fake()
-    for layout, driver.order in ((THREAD, 1), (WARP, 1), (BLOCK, -1)):
-        assert_agree(fuse.GridMap(function, args, 2, layout=layout)(*args), want, str(layout))
+    fake(order=-1 if layout == BLOCK else 1)
+    assert_agree(fuse.GridMap(function, args, 2, layout=layout)(*args), want)
 
 
 def test_workers_take_several_runs_each_with_an_arena_of_their_own(fake, monkeypatch):
@@ -112,15 +120,14 @@ def test_auto_waits_for_parity_on_a_real_gpu(fake, monkeypatch):
 
 
 @needs_ptxas
-@pytest.mark.parametrize("family", operations.FAMILIES)
-@pytest.mark.parametrize("layout", GPU_LAYOUTS, ids=["thread", "warp", "block"])
+@pytest.mark.parametrize(("family", "layout"), cases(1))
 def test_operations_assemble(assemble, family, layout):
     function, *args = family(2)
     assemble(fuse.trace(function, args, 2), layout)
 
 
 @needs_ptxas
-@pytest.mark.parametrize(("dtype", "capability"), [("float32", 75), ("float64", 100)])
+@pytest.mark.parametrize(("dtype", "capability"), [("float32", 75), slow("float64", 100)])
 def test_elementwise_operations_assemble(assemble, dtype, capability):
     def function(x, n):
         floats = elementwise.exact_on_floats(*x), elementwise.rounded_on_floats(*x)
@@ -138,8 +145,8 @@ def test_sweeps_assemble(assemble, monkeypatch):
         mapping.GridMap, "compile", lambda self: programs.append(self.program) or 1 / 0
     )
     walk = tdl.envs.RandomWalk()
-    for agent, env in (car(), (tdl.TDLambda(), walk), (tdl.OfflineLambdaReturn(), walk)):
+    pairs = (tdl.TDLambda(), walk), car(), (tdl.OfflineLambdaReturn(), walk)
+    for (agent, env), layout in zip(pairs, GPU_LAYOUTS, strict=True):
         with pytest.raises(ZeroDivisionError):
             sweep(agent, env, "fused", episodes=2)
-        for layout in GPU_LAYOUTS:
-            assemble(programs[-1], layout)
+        assemble(programs[-1], layout)

@@ -9,9 +9,9 @@ from jax import lax
 from tdl import fuse
 from tdl.fuse.codegen.elementwise import OPERATIONS
 from tdl.fuse.codegen.ops import RULES
-from tests.fuse.harness import GRID, check, data, steering
+from tests.fuse.harness import GRID, check, data, slow, steering
 
-SEEDS = range(3)
+pytestmark = pytest.mark.usefixtures("poisoned_scratch")
 WILD = np.array([-(2**31), -9, -1, 0, 0, 1, 1, 2, 3, 5, 40, 2**31 - 1], np.int32)
 
 
@@ -215,7 +215,7 @@ def control(seed):
 FAMILIES = [views, indexing, folds, convolutions, sorts, control]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [1, *map(slow, (0, 2))])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_agrees_with_xla(family, seed):
     check(*family(seed))
