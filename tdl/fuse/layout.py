@@ -8,7 +8,7 @@ class Layout(NamedTuple):
     """Runs that one thread advances together, as the elements of SIMD vectors."""
     vector_bytes: int = 0
     """The SIMD width for the elements of one array, wherever lanes do not use it."""
-    team: int = 1
+    gpu_threads: int = 1
     """The GPU threads that share each run: one, a warp of 32, or a block of several warps."""
     fast_bytes: int = 2**16
     """The most stack, or shared memory, for arrays. The rest goes to the arena."""

@@ -1,6 +1,6 @@
 """A stand-in for the CUDA driver that runs a GPU kernel's LLVM IR on the host.
 
-It checks the launch code and the kernel's logic, not NVIDIA's compiler or hardware. A team's
+It checks the launch code and the kernel's logic, not NVIDIA's compiler or hardware. A block's
 threads take turns between barriers, in either order, so that a missing barrier gives wrong results.
 """
 
@@ -98,7 +98,7 @@ class _Machine:
             self.turns[0 if self.order == 1 else -1].release()
             for worker in workers:
                 worker.join(60)
-                assert not worker.is_alive(), "the threads of a team took different paths"
+                assert not worker.is_alive(), "the threads of a block took different paths"
 
     def _thread(self, number, addresses):
         self.local.thread = number

@@ -9,10 +9,10 @@ from typing import TypeAlias
 from tdl.fuse.codegen import arrays
 from tdl.fuse.codegen.arrays import SMALL, Array, Reader
 from tdl.fuse.codegen.builder import Builder, Value
+from tdl.fuse.codegen.cooperative import CooperativeLoops
 from tdl.fuse.codegen.index import Index, Point
 from tdl.fuse.codegen.loops import Loops
 from tdl.fuse.codegen.memory import Buffer, Memory
-from tdl.fuse.codegen.teams import TeamLoops
 from tdl.fuse.ir.graph import DTYPES, Block, Op, Var
 from tdl.fuse.layout import Layout
 
@@ -39,8 +39,12 @@ class Emitter:
     ) -> None:
         self.b, self.layout, self.rules, self.poll = b, layout, rules, poll
         self.varying, self.shared = varying, shared
-        self.memory = Memory(b, layout.fast_bytes, shared=layout.team > 1)
-        self.loops = TeamLoops(b, layout.team, self.memory) if layout.team > 1 else Loops(b)
+        self.memory = Memory(b, layout.fast_bytes, shared=layout.gpu_threads > 1)
+        self.loops = (
+            CooperativeLoops(b, layout.gpu_threads, self.memory)
+            if layout.gpu_threads > 1
+            else Loops(b)
+        )
         self.frames: list[dict[Var, Array]] = [{}]
         """The live arrays of each block that is being emitted, outermost first."""
         self.dying: set[Var] = set()
@@ -110,7 +114,7 @@ class Emitter:
     def allocate(self, var: Var) -> Buffer:
         place = (
             self.memory.private
-            if var.size <= SMALL and self.layout.team == 1
+            if var.size <= SMALL and self.layout.gpu_threads == 1
             else self.memory.allocate
         )
         return place(var.dtype, var.size, self.lanes(var))

@@ -12,7 +12,7 @@ Accumulate: TypeAlias = Callable[[Values | None, Index], Values]
 """Adds the item at an index to the totals so far, or begins them with it if there are none."""
 
 UNROLL = 4
-STRANDS = 4
+ACCUMULATORS = 4
 """Vectors of totals that a long fold keeps, since each addition takes several cycles."""
 
 
@@ -93,19 +93,19 @@ class Loops:
         self.serial(n, step)
         return list(map(b.get, variables))
 
-    def fold_in_strands(self, n: int, accumulate: Accumulate, width: int) -> list[Values]:
-        """The totals of n ≥ STRANDS items, dealt out so that no addition waits for the last."""
-        whole, rest = divmod(n, STRANDS)
+    def fold_interleaved(self, n: int, accumulate: Accumulate, width: int) -> list[Values]:
+        """The totals of n ≥ ACCUMULATORS items, dealt out so that no addition waits for the last."""
+        whole, rest = divmod(n, ACCUMULATORS)
 
-        def all_strands(totals: Values | None, i: Index) -> Values:
-            at = [i.times(STRANDS).plus(k) for k in range(STRANDS)]
-            olds = [[x] for x in totals] if totals else [None] * STRANDS
+        def step_all(totals: Values | None, i: Index) -> Values:
+            at = [i.times(ACCUMULATORS).plus(k) for k in range(ACCUMULATORS)]
+            olds = [[x] for x in totals] if totals else [None] * ACCUMULATORS
             return [x for old, j in zip(olds, at, strict=True) for x in accumulate(old, j)]
 
-        strands = [[x] for x in self.fold(None, whole, all_strands, width)]
+        partials = [[x] for x in self.fold(None, whole, step_all, width)]
         for k in range(rest):
-            strands[k] = accumulate(strands[k], Index(whole * STRANDS + k))
-        return strands
+            partials[k] = accumulate(partials[k], Index(whole * ACCUMULATORS + k))
+        return partials
 
     def fold_unordered(
         self, n: int, width: int, accumulate: Accumulate, combine: Combine

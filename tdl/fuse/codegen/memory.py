@@ -90,7 +90,7 @@ class Buffer:
 class Memory:
     """Gives out buffers: in fast memory while that lasts, and then in the caller's arena.
 
-    Fast memory is the stack, or for a team of GPU threads their shared memory.
+    Fast memory is the stack, or for a GPU block its shared memory.
     """
 
     def __init__(self, b: Builder, fast_bytes: int, *, shared: bool) -> None:

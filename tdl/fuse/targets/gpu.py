@@ -16,9 +16,9 @@ import numpy as np
 
 from tdl.fuse.codegen import kernel
 from tdl.fuse.codegen.builder import Builder, Value, constant
+from tdl.fuse.codegen.cooperative import WARP
 from tdl.fuse.codegen.elementwise import LIBRARY
 from tdl.fuse.codegen.kernel import Signature
-from tdl.fuse.codegen.teams import WARP
 from tdl.fuse.ir.graph import Unsupported
 from tdl.fuse.layout import Layout
 from tdl.fuse.program import Flags, Program
@@ -53,7 +53,7 @@ class Device:
         if hot <= 256 and runs > 4096:
             return Layout(fast_bytes=4096)
         # 48 KiB is all the shared memory that needs no opting in.
-        return Layout(team=WARP if hot <= 16 * 1024 else 8 * WARP, fast_bytes=48 * 1024)
+        return Layout(gpu_threads=WARP if hot <= 16 * 1024 else 8 * WARP, fast_bytes=48 * 1024)
 
     def compile(self, program: Program, signature: Signature) -> "Kernel":
         return Kernel(self, program, signature)
@@ -71,7 +71,7 @@ class Device:
 class Kernel:
     def __init__(self, target: Device, program: Program, signature: Signature) -> None:
         cu = _driver()
-        self.target, self.team = target, signature.layout.team
+        self.target, self.gpu_threads = target, signature.layout.gpu_threads
         _checked(cu.cuInit(0))
         device = _checked(cu.cuDeviceGet(target.device.local_hardware_id))
         self.context = _checked(cu.cuDevicePrimaryCtxRetain(device))  # The one that JAX uses.
@@ -86,7 +86,7 @@ class Kernel:
 
     def run(self, table: np.ndarray, report: Callable[[float], None]) -> None:
         cu, (stream, side_stream) = _driver(), self.streams
-        threads, per_block = (self.team, 1) if self.team > 1 else (THREADS, THREADS)
+        threads, per_block = (self.gpu_threads, 1) if self.gpu_threads > 1 else (THREADS, THREADS)
         workers = min(
             int(table[0]), MOST_WORKERS, MOST_ARENA_BYTES // max(self.arena_bytes, 1) or 1
         )
@@ -118,7 +118,7 @@ class Kernel:
 def source(program: Program, signature: Signature) -> tuple[str, int]:
     """The LLVM IR of a kernel, and the bytes of arena that each worker needs.
 
-    A worker is a thread or a team. Worker i of n takes items i, i + n, i + 2n and so on.
+    A worker is a thread or a block. Worker i of n takes items i, i + n, i + 2n and so on.
     """
     b = Builder()
 
@@ -126,7 +126,7 @@ def source(program: Program, signature: Signature) -> tuple[str, int]:
         return b.cast("zext", b.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", "i32"), "i64")
 
     worker, workers = register("ctaid"), register("nctaid")
-    if signature.layout.team == 1:
+    if signature.layout.gpu_threads == 1:
         size = constant("i64", THREADS)
         worker = b.binary("add", b.binary("mul", worker, size), register("tid"))
         workers = b.binary("mul", workers, size)

@@ -10,7 +10,7 @@ from tdl.fuse.codegen.arrays import SMALL, Array, Reader
 from tdl.fuse.codegen.builder import Value, constant
 from tdl.fuse.codegen.emitter import Emitter, Rule
 from tdl.fuse.codegen.index import Index, Point
-from tdl.fuse.codegen.loops import STRANDS, Combine, Values
+from tdl.fuse.codegen.loops import ACCUMULATORS, Combine, Values
 from tdl.fuse.ir.graph import Block, Op
 
 COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "and", "or", "xor"}
@@ -109,7 +109,7 @@ def emit_fold(e: Emitter, op: Op, fold: Fold) -> list[Array]:
     if 0 in fold.inner:
         return [arrays.filled(shape, x) for x in fold.first]
     width = e.width(op.result.dtype, lanes)
-    width *= STRANDS if width > 1 else 1
+    width *= ACCUMULATORS if width > 1 else 1
     at_once = lanes if fold.result_axis is None or lanes > 1 else shape[fold.result_axis]
     fold = replace(fold, narrow=at_once <= 2 * e.width("f32", 1))
     few = op.result.size <= SMALL
@@ -123,12 +123,16 @@ def emit_fold(e: Emitter, op: Op, fold: Fold) -> list[Array]:
             for i, x in enumerate(op.results)
         ]
     buffers = [e.allocate(x) for x in op.results]
-    across = e.layout.team > 1 or (fold.result_axis is not None and width > 1)
+    across = e.layout.gpu_threads > 1 or (fold.result_axis is not None and width > 1)
 
-    axis = e.loops.best_axis(shape) if e.layout.team > 1 else fold.result_axis
+    axis = e.loops.best_axis(shape) if e.layout.gpu_threads > 1 else fold.result_axis
     # Several rows at once share their loads, and no row's additions wait for another's.
-    tiled = [d for d, n in enumerate(shape) if n % STRANDS == 0 and not (across and d == axis)]
-    tile = STRANDS if tiled and fold.combine and (lanes > 1 or across) and e.layout.team == 1 else 1
+    tiled = [d for d, n in enumerate(shape) if n % ACCUMULATORS == 0 and not (across and d == axis)]
+    tile = (
+        ACCUMULATORS
+        if tiled and fold.combine and (lanes > 1 or across) and e.layout.gpu_threads == 1
+        else 1
+    )
     if tile > 1:
         fold, width = _tiled(fold, tiled[-1]), max(width // 2, 1)
 
@@ -148,11 +152,14 @@ def emit_fold(e: Emitter, op: Op, fold: Fold) -> list[Array]:
 
 def _rows(at: list[Index], axis: int) -> list[list[Index]]:
     """The points of the tile that has these coordinates."""
-    return [[*at[:axis], at[axis].times(STRANDS).plus(k), *at[axis + 1 :]] for k in range(STRANDS)]
+    return [
+        [*at[:axis], at[axis].times(ACCUMULATORS).plus(k), *at[axis + 1 :]]
+        for k in range(ACCUMULATORS)
+    ]
 
 
 def _tiled(fold: Fold, axis: int) -> Fold:
-    """A commutative fold of one array, as one of `STRANDS` neighbouring results at once."""
+    """A commutative fold of one array, as one of `ACCUMULATORS` neighbouring results at once."""
     combine = fold.combine
     assert combine is not None
 
@@ -164,7 +171,11 @@ def _tiled(fold: Fold, axis: int) -> Fold:
         return [combine([x], [y])[0] for x, y in zip(xs, ys, strict=True)]
 
     return replace(
-        fold, first=fold.first * STRANDS, accumulate=accumulate, combine=combine_each, narrow=False
+        fold,
+        first=fold.first * ACCUMULATORS,
+        accumulate=accumulate,
+        combine=combine_each,
+        narrow=False,
     )
 
 
@@ -188,8 +199,8 @@ def _total(e: Emitter, fold: Fold, outer: list[Index], lanes: int, width: int) -
             parts = [e.loops.fold_unordered(n, width, deeper, combine)]
         elif combine and n <= SMALL and axis == axes[-1]:
             parts = [deeper(None, Index(i)) for i in range(n)]
-        elif combine and n >= 4 * STRANDS and axis == axes[-1] and fold.narrow:
-            parts = e.loops.fold_in_strands(n, deeper, wide)
+        elif combine and n >= 4 * ACCUMULATORS and axis == axes[-1] and fold.narrow:
+            parts = e.loops.fold_interleaved(n, deeper, wide)
         else:
             return e.loops.fold(totals, n, deeper, wide)
         parts += [totals] if totals else []

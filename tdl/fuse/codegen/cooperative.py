@@ -1,4 +1,4 @@
-"""Loops over the elements of arrays, dealt out to a team of GPU threads."""
+"""Loops over the elements of arrays, dealt out to the threads of a GPU block."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from tdl.fuse.codegen.memory import Memory
 WARP = 32
 
 
-class TeamLoops(Loops):
+class CooperativeLoops(Loops):
     """A GPU block shares one run. Each thread computes every scalar, and its share of arrays."""
 
     def __init__(self, b: Builder, size: int, memory: Memory) -> None:
@@ -41,7 +41,7 @@ class TeamLoops(Loops):
         """Every thread ends with the same bits, because `combine` commutes."""
         if n < WARP:
             return self.fold(None, n, accumulate, 1)
-        # If there are too few items for the whole team, each warp folds them all.
+        # If there are too few items for the whole block, each warp folds them all.
         b, size = self.b, self.size if n >= self.size else WARP
         (whole, rest), me = divmod(n, size), b.binary("urem", self.thread, constant("i32", size))
         totals = self.fold(
