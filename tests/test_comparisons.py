@@ -61,13 +61,20 @@ def test_an_agents_numbers_share_one_program():
     assert len(examples(agents, WALK, {"env.gamma": [0.9, 1]})) == 2
 
 
+def test_an_agents_rows_on_one_task_share_its_problems():
+    agents = {"td": (TD, TD_AXES | {"env.gamma": [0.5, 0.9]})}
+    found = list(variants(Design.of(agents, tdl.envs.RandomMDP(), None)))
+    assert [v.rows[0].tolist() for v in found] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert [v.setups.env.gamma.ravel().tolist() for v in found] == [[0.5], [0.9]]
+
+
 def test_shared_axes_join_the_rows_only_of_agents_that_have_them():
     agents = {"td": (TD, {"alpha": [0.5]}), "n-step": N_STEP, "mine": (own_agent(), {})}
-    axes = {"alpha": [0.1, 0.2], "trace": ["replacing", "dutch"], "env.gamma": [0.9, 1]}
+    axes = {"alpha": [0.1, 0.2], "trace": ["replacing", "accumulating"], "env.gamma": [0.9, 1]}
     flat, tasks = Design.of(agents, WALK, axes).dims
     assert tasks.name == "env.gamma"
     assert flat.coordinates.tolist() == [
-        *("td: alpha=0.5, trace=replacing", "td: alpha=0.5, trace=dutch"),
+        *("td: alpha=0.5, trace=replacing", "td: alpha=0.5, trace=accumulating"),
         *("n-step: alpha=0.1", "n-step: alpha=0.2", "mine: alpha=0.1", "mine: alpha=0.2"),
     ]
 

@@ -93,6 +93,7 @@ def test_the_last_shard_runs_the_winners_and_new_winners_lose_nothing(tmp_path):
         assert "alpha" in tdl.load(tmp_path).dims
     first = stored([0.01, 0.02], shard="1/2").final
     assert (first.rms_error.dims, first.alpha) == (("seed", "episode"), 0.02)
+    assert first.alpha.dtype == float
     (folder,) = tmp_path.glob("final-*")
     assert stored([0.01, 0.02, 0.2]).final.alpha == tdl.load(tmp_path).alpha == 0.2
     xr.testing.assert_equal(tdl.load(folder), first)

@@ -93,7 +93,8 @@ def _tied(
     if listed is not None:
         table[...] = listed.reshape(-1, *[1] * (len(dims) - 1))
     for rows, x in parts:
-        table[np.ix_(*(r if axis in axes else [0] for axis, r in enumerate(rows)))] = x.values
+        places = np.ix_(*(r if axis in axes else [0] for axis, r in enumerate(rows)))
+        table[*places, ...] = x.values
     names = {AGENT: "agent", ENV: "env"}
     sources = list(dict.fromkeys(names.get(p, p) for _, x in parts for p in x.sources))
     table = table.reshape([sizes[axis] for axis in axes])

@@ -112,7 +112,7 @@ def _applies(setup: Setup, path: str, changes: Mapping[str, Any], free: Collecti
 
 
 def _pieces(design: Design) -> Iterator[tuple[Rows, dict[str, Computed], str | None]]:
-    """The parts of the grid whose rows have the same paths and ties, and each one's agent."""
+    """The parts of the grid whose rows have the same paths, ties and task, and each one's agent."""
     dims = design.dims
 
     def along(axis: int, columns: Columns) -> dict[str, Computed]:
@@ -127,10 +127,16 @@ def _pieces(design: Design) -> Iterator[tuple[Rows, dict[str, Computed], str | N
     agents = dims[0].columns[AGENT]
     settings: Any = dims[0].columns.get(OWN, [{}] * len(agents))
     listed.pop(OWN, None)
-    for group in _group([(a.name, *own) for a, own in zip(agents, settings, strict=True)]):
+    # Rows on one task go together, so that they share its problems and its true values.
+    of_env = [path for path in set().union(*settings) if is_of_env(path)]
+    tasks = [[ties.key_of(own.get(path)) for own in settings] for path in of_env]
+    for group in _group(
+        list(zip((a.name for a in agents), map(tuple, settings), *tasks, strict=True))
+    ):
         first = group[0]
         own = {path: column(path, [settings[i][path] for i in group]) for path in settings[first]}
         own[AGENT] = agents[group[:1]]
+        own |= {path: own[path][:1] for path in of_env if path in own}
         yield (group, *rows[1:]), listed | along(0, own), agents[first].name
 
 
