@@ -6,7 +6,7 @@ import xarray as xr
 from scipy import stats
 
 from tdl import analysis
-from tests.synthetic import ERROR, comparison, on_tasks, runs
+from tests.synthetic import ERROR, RETURN, comparison, on_tasks, runs
 
 INF, NAN = np.inf, np.nan
 pytestmark = pytest.mark.filterwarnings("error")
@@ -161,3 +161,12 @@ def test_a_missing_run_takes_its_seed_from_every_agent():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(on_tasks(scores()))
+
+
+def test_a_task_counts_once_along_an_axis_that_it_lacks():
+    x = scores(2, 3)
+    grid = runs(
+        x[:, [[0, 0], [1, 2]]], RETURN, agent=["a", "b"], env=["p", "q"], **{"env.size": [1, 2]}
+    )
+    grid["env.size"].attrs = {"lacked_by_envs": '["p"]'}
+    xr.testing.assert_equal(analysis.aggregate(grid), analysis.aggregate(on_tasks(x)))

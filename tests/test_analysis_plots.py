@@ -84,11 +84,21 @@ def test_facets_have_a_panel_for_each_task_and_agent(flat):
     assert [ax.lines[0].get_ydata().argmin() for ax in figure.axes] == [1, 1, 2, 2]
     maps = analysis.facets(
         analysis.heat_map,
-        result.sel(agent="td").isel(n=0, missing_dims="ignore"),
+        result.sel(agent="td"),
         "rms_error",
         figure=Figure(),
     )
     assert [ax.images[0].get_array().argmin() for ax in maps.axes] == [4 + 1, 4 + 2]
+
+
+@both_layouts
+def test_a_panel_can_show_an_agent_that_lacks_the_axis(flat):
+    result, options = comparison(flat).sel(env="easy"), {"x": "lam", "tune": ["alpha", "n"]}
+    figure = analysis.facets(
+        analysis.sensitivity_curves, result, "rms_error", by="agent", figure=Figure(), **options
+    )
+    best = analysis.best(result, "rms_error").estimate.sel(agent="n-step").item()
+    np.testing.assert_allclose(figure.axes[1].lines[0].get_ydata(), best)
 
 
 def test_panels_share_one_legend():

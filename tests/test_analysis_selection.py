@@ -142,3 +142,12 @@ def test_a_count_takes_divergence_from_the_datasets_flags():
     counts = runs([[9, 9], [5, 5]], {"measure": "episodes"}, trace=["a", "b"])
     result = counts.to_dataset().assign(diverged=(counts > 5) & (counts.seed == 1))
     assert analysis.best(result, "episodes", maximize=True).trace == "b"
+
+
+def test_a_tie_follows_its_source_and_a_task_that_is_tied_is_not_tuned():
+    x = runs(np.repeat([[[2.0], [1], [3]], [[9], [7], [8]]], 2, 2), k=[1, 2], c=[1, 2, 4])
+    x.coords["env.size"] = "k", [10, 20], {"tied_to": '["k"]'}
+    x.coords["alpha"] = ("k", "c"), x.c.values / [[10], [20]], {"tied_to": '["c", "env.size"]'}
+    for over in (None, "c", "alpha"):
+        best = analysis.best(x, over=over)
+        assert (best.c.values.tolist(), best.alpha.values.tolist()) == ([2, 2], [0.2, 0.1])

@@ -55,7 +55,7 @@ def test_tasks_go_across_and_agents_down():
     shown = [float(x) for x in re.findall(r"[\d.]+", body[1][2])]
     cell = best.sel(agent="n-step", env="hard")
     assert shown == pytest.approx(np.array([cell.estimate, cell.low, cell.high]), 1e-5)
-    header, td, _ = rendered(analysis.to_markdown(best.sel(env="hard").drop_vars("setting")))
+    header, td, _ = rendered(analysis.to_markdown(best.sel(env="hard")))
     assert dict(zip(header[:4], td, strict=False)) == {
         "agent": "td",
         "alpha": "0.4",

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import tdl
+from tdl import analysis
 from tdl.cli import app
 from tests.synthetic import comparison, sweep_result
 
@@ -138,3 +139,14 @@ def test_an_agent_that_acts_is_ranked_by_its_return(command, drawn):
         tdl.QLambda(alpha=0.5), maze, axes, seeds=4, episodes=20, out="a"
     )
     assert verdicts(command("report a")) == [("policy.epsilon = 0.1", "episode_return")]
+
+
+@pytest.mark.filterwarnings("ignore::tdl.analysis.SelectionWarning")
+def test_tuned_winners_are_reported_with_their_settings(command, drawn):
+    agents = {"td": (tdl.TDLambda(), {"lam": [0, 0.8]}), "still": tdl.TDLambda(lam=0.0)}
+    tasks = {"plain": WALK, "discounted": WALK.replace(gamma=0.9)}
+    _, final = tdl.tune(agents, tasks, {"alpha": [0.001, 0.1]}, seeds=4, episodes=5, out="a")
+    done = command("report a")
+    assert verdicts(done)[0] == ("td, plain, alpha = 0.1, lam = 0.8", "rms_error")
+    assert f"{analysis.aggregate(final, 'rms_error').estimate[0].item():.4g} (" in done.stdout
+    assert list(drawn["learning_curves.png"]["plain"]) == ["td, α = 0.1, λ = 0.8", "still, α = 0.1"]

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from tdl.analysis import layout, style
+from tdl.analysis import grouping, layout, style
 from tdl.analysis.runs import Data, measured
 from tdl.analysis.selection import tuned
 from tdl.analysis.summaries import summarize
@@ -42,7 +42,7 @@ def learning_curves(
     values = _values(data, measure, tune, maximize, statistic)
     if (time := layout.time_of(values)) is None:
         raise ValueError(f"a learning curve needs episodes or steps, not only {values.dims}")
-    names = _names(values, layout.groups(values, []))
+    names = _names(values, grouping.groups(values, []))
     summary = summarize(values, keep_time=True, statistic=statistic, confidence=confidence)
     ends = summary[list(ENDS)].to_dataarray().transpose(..., time).values
     ends = ends.reshape(len(ENDS), -1, values.sizes[time])
@@ -78,14 +78,16 @@ def sensitivity_curves(
         tune, label, line: As for `learning_curves`.
     """
     values = _values(data, measure, tune, maximize, statistic)
-    members = layout.groups(values, layout.named(values, x, "x"))
+    if x in data.coords and x not in values.coords:  # Tuning drops a path that no row has.
+        values = values.expand_dims({x: ["any"]})
+    members = grouping.groups(values, layout.named(values, x, "x"))
     names = _names(values, members)
     summary = summarize(values, statistic=statistic, confidence=confidence)
     ends = np.stack([summary[name].values.ravel() for name in ENDS])
     xs = layout.column(values, x)
     # A path that an agent lacks has no value, and its score is drawn as a level line.
     placed = ~layout.lacks(values, x) | (x in values.dims)
-    span, curves = np.array(list(dict.fromkeys(xs[placed]))), {}
+    span, curves = np.array(list(dict.fromkeys(xs[placed])) or ["any"]), {}
     for i in names:
         cells = members.values.reshape(-1, members.shape[-1])[i]
         cells = cells[cells >= 0]

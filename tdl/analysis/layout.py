@@ -5,17 +5,15 @@ An *axis* is a dimension, or a coordinate along one, as the paths of a list of s
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from tdl.core import checks
-from tdl.sweeps.labels import distinct, label
 
 TIME = ("episode", "step")
-MEMBER = "_member"
 
 
 def time_of(values: xr.Dataset | xr.DataArray) -> str | None:
@@ -37,20 +35,44 @@ def dimensions(values: xr.DataArray) -> list[str]:
     return [str(d) for d in values.dims if d not in ("seed", time_of(values))]
 
 
+def ties(values: xr.DataArray) -> dict[str, list[str]]:
+    """The coordinates that follow from other axes, by a tie or by tuning, and their sources."""
+    tied = {str(n): x.attrs.get("tied_to") for n, x in values.coords.items()}
+    return {name: json.loads(sources) for name, sources in tied.items() if sources}
+
+
 def paths(values: xr.DataArray, dim: str) -> list[str]:
-    """The coordinates along a dimension, other than its own and those that tuning chose."""
-    along = {n: x for n, x in values.coords.items() if x.dims == (dim,) and n != dim}
-    return [str(name) for name, x in along.items() if "tuned" not in x.attrs]
+    """The coordinates that tell apart the rows of a list of settings."""
+    along = [str(n) for n, x in values.coords.items() if x.dims == (dim,) and n != dim]
+    free = [name for name in along if name not in ties(values) or is_task(name)]
+    if free == along or not (free or "paths" in values[dim].attrs):
+        return free
+    # What one agent ties, another may list.
+    rows = set(zip(*(levels(values[name].values)[1] for name in free), strict=True))
+    return free if len(rows) == values.sizes[dim] else along
 
 
 def axes(values: xr.DataArray) -> list[str]:
     return [name for d in dimensions(values) for name in (d, *paths(values, d))]
 
 
+def cases(values: xr.DataArray) -> list[str]:
+    """The axes that tell apart agents and tasks, with the dimensions that a task is tied to."""
+    tied = [values[name].dims for name in ties(values) if is_task(name) and values[name].ndim > 1]
+    return [a for a in axes(values) if is_case(a) or any(a in dims for dims in tied)]
+
+
 def named(values: xr.DataArray, names: str | Iterable[str], argument: str) -> list[str]:
-    """The axes that a user's argument names."""
-    check = checks.one_of(*axes(values))
-    return [check(argument, name) for name in ([names] if isinstance(names, str) else names)]
+    """The axes that a user's argument names. A tie stands for the one axis that it follows."""
+    known, tied, found = axes(values), ties(values), []
+    for name in [names] if isinstance(names, str) else names:
+        sources = [a for a in tied.get(name, ()) if a in known and not is_case(a)]
+        if len(sources) > 1:
+            raise ValueError(f"{name} is tied to {' and '.join(sources)}: name one of those")
+        found += sources
+        if name in known or not sources:
+            found.append(checks.one_of(*known)(argument, name))
+    return found
 
 
 def cells(values: xr.DataArray) -> xr.DataArray:
@@ -68,8 +90,10 @@ def column(values: xr.DataArray, name: str) -> np.ndarray:
 
 
 def lacks(values: xr.DataArray, name: str) -> np.ndarray:
-    """Whether each cell's agent lacks an axis."""
-    missing = _missing(column(values, name)) & (name not in values.dims)
+    """Whether each cell's agent, or its task, lacks an axis."""
+    missing = is_missing(column(values, name)) & (name not in values.dims)
+    if "env" in values.coords and (envs := values[name].attrs.get("lacked_by_envs")):
+        return missing | np.isin(column(values, "env"), json.loads(envs))
     if "agent" not in values.coords or is_case(name):
         return missing
     return missing | np.isin(column(values, "agent"), _lacked_by(values, name))
@@ -106,94 +130,10 @@ def repeats(values: xr.DataArray, along: Sequence[str]) -> np.ndarray:
     return found.ravel()
 
 
-def groups(values: xr.DataArray, over: Sequence[str]) -> xr.DataArray:
-    """The cells that differ only in the axes `over`: [other axes..., MEMBER], padded with −1.
-
-    A list of settings is split by its other paths, or, if it is itself among `over`, by agent and
-    task. Those paths become dimensions if they form a grid, and otherwise stay a shorter list.
-    """
-    index, inner = cells(values), []
-    for dim in dimensions(values):
-        along = paths(values, dim)
-        if not {dim, *along} & set(over):
-            continue
-        keys = [p for p in along if p not in over and (dim not in over or is_case(p))]
-        keys = [p for p in keys if is_case(p) or not _missing(values[p].values).all()]
-        index = index.drop_vars([n for n, x in index.coords.items() if dim in x.dims])
-        index = index.rename({dim: f"_{dim}"})
-        inner.append(f"_{dim}")
-        if keys:
-            places = _split(dim, {p: values[p].values for p in keys})
-            index = index.isel({f"_{dim}": places.clip(0)}).where(places >= 0, -1)
-    order = [name for name in axes(values) if name in index.dims]
-    index = index.transpose(*order, *inner)
-    shape = index.shape[: len(order)]
-    return xr.DataArray(index.values.reshape(*shape, -1), index.coords, [*order, MEMBER])
-
-
-def parts(values: xr.DataArray, by: Sequence[str]) -> Iterator[tuple[dict[str, Any], xr.DataArray]]:
-    """Each combination of the axes `by` that has runs, and the part of the data that it selects.
-
-    A part has none of the axes that its agent lacks.
-    """
-    if not by:
-        yield {}, _without_lacked(values)
-        return
-    name, (dim,) = by[0], values[by[0]].dims
-    kinds, codes = levels(values[name].values)
-    for code, level in enumerate(kinds):
-        places = np.flatnonzero(codes == code)
-        part = values.isel({dim: places[0] if name == dim else places})
-        if name != dim:
-            part = part.assign_coords({name: part[name].variable[0]})
-        if part.notnull().any():
-            yield from (({name: level} | rest, x) for rest, x in parts(part, by[1:]))
-
-
-def as_grid(values: xr.DataArray) -> xr.DataArray:
-    """The data with each list of settings that is a whole grid turned into its dimensions."""
-    for dim in dimensions(values):
-        keys = {p: x for p in paths(values, dim) if len(levels(x := values[p].values)[0]) > 1}
-        places = _split(dim, keys) if keys else None
-        if places is not None and places.shape[-1] == 1 and places.dims[:-1] == tuple(keys):
-            bare = values.drop_vars([dim, *paths(values, dim)], errors="ignore")
-            values = bare.isel({dim: places[..., 0]})
-    return values
-
-
-def _without_lacked(values: xr.DataArray) -> xr.DataArray:
-    for name in [name for name in axes(values) if lacks(values, name).all()]:
-        if name in values.dims:  # Once a grid is refined, some of the copies may be missing.
-            counts = values.count([d for d in values.dims if d != name])
-            values = values.isel({name: counts.values.argmax()})
-        values = values.drop_vars(name)
-    return values
-
-
-def _split(dim: str, keys: dict[str, np.ndarray]) -> xr.DataArray:
-    """The places along `dim` of each combination of the keys, padded with −1."""
-    kinds, codes = zip(*map(levels, keys.values()), strict=True)
-    places: dict[tuple[int, ...], list[int]] = {}
-    for place, code in enumerate(zip(*codes, strict=True)):
-        places.setdefault(code, []).append(place)
-    width, shape = max(map(len, places.values())), tuple(map(len, kinds))
-    rows = np.array([row + [-1] * (width - len(row)) for row in places.values()])
-    complete = len(rows) == np.prod(shape) and not any(_missing(x).any() for x in kinds)
-    if complete or all(map(is_case, keys)):
-        grid = np.full((*shape, width), -1)
-        grid[tuple(np.transpose(list(places)))] = rows
-        return xr.DataArray(grid, dict(zip(keys, kinds, strict=True)), [*keys, f"_{dim}"])
-    kept = {name: x[rows[:, 0]] for name, x in keys.items()}
-    texts = [
-        ", ".join(
-            label(x[i]) if name == "agent" else f"{name}={label(x[i])}"
-            for name, x in kept.items()
-            if not _missing(x)[i]
-        )
-        for i in range(len(rows))
-    ]
-    coords = {dim: distinct(texts)} | {name: (dim, x) for name, x in kept.items()}
-    return xr.DataArray(rows, coords, [dim, f"_{dim}"])
+def distinct_tasks(values: xr.DataArray) -> xr.DataArray:
+    """The data with NaN for the copies of a task along an `env.*` axis that it lacks."""
+    index, copies = cells(values), repeats(values, cases(values))
+    return values.where(index.copy(data=~copies.reshape(index.shape))) if copies.any() else values
 
 
 def levels(x: np.ndarray, sort: bool = False) -> tuple[np.ndarray, np.ndarray]:
@@ -208,7 +148,7 @@ def levels(x: np.ndarray, sort: bool = False) -> tuple[np.ndarray, np.ndarray]:
     return x[np.sort(first)], first.argsort().argsort()[codes]
 
 
-def _missing(x: np.ndarray) -> np.ndarray:
+def is_missing(x: np.ndarray) -> np.ndarray:
     """Where a path has no value: NaN, or empty text."""
     if x.dtype == object:
         return np.array([isinstance(v, str | float) and (v == "" or v != v) for v in x], bool)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from numpy.typing import ArrayLike
 
-from tdl.analysis import bootstrap, layout, style
+from tdl.analysis import bootstrap, grouping, layout, style
 from tdl.analysis.runs import Data, measured, scored
 from tdl.envs.maps import MOVES
 
@@ -37,8 +37,8 @@ def heat_map(
         image: Passed to `Axes.imshow`, such as `vmax=` or `cmap=`.
     """
     bootstrap.check_statistic("statistic", statistic)
-    scores, diverged = scored(measured(data, measure, maximize))
-    members = layout.groups(scores, layout.named(scores, [x, y], "an axis of the map"))
+    scores, diverged = scored(grouping.without_lacked(measured(data, measure, maximize), [x, y]))
+    members = grouping.groups(scores, layout.named(scores, [x, y], "an axis of the map"))
     if extra := [d for d in members.dims[:-1] if members.sizes[d] > 1]:
         raise ValueError(f"a heat map shows two settings: pick one {extra[0]} with .sel(...) first")
     (xs, across), (ys, up) = (layout.levels(layout.column(scores, a), sort=True) for a in (x, y))

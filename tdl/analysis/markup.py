@@ -64,7 +64,8 @@ def _table(
         checks.one_of(*dims)("columns", columns)
     names = [d for d in dims if d != columns]
     if columns is None:
-        names += [str(n) for n in summary if n not in ("estimate", "low", "high", *COUNTS)]
+        chosen = [str(n) for n in summary if n not in ("estimate", "low", "high", *COUNTS)]
+        names += [n for n in chosen if n != "setting"] or chosen  # Its paths say the same.
 
     def label(value: Any) -> str:
         value = plain(value)

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tdl.analysis import layout, style
+from tdl.analysis import grouping, layout, style
 from tdl.analysis.runs import Data, measured
 from tdl.analysis.selection import flagged
 
@@ -29,7 +29,7 @@ def facets(
     """
     values = (flagged if options.get("tune") else measured)(data, measure, options.get("maximize"))
     axes = layout.named(values, by, "by")
-    if not (parts := list(layout.parts(values, axes))):
+    if not (parts := list(grouping.parts(values, axes))):
         raise ValueError(f"no run has a value of {values.name}")
     columns = len(layout.levels(values[axes[-1]].values)[0]) if len(axes) > 1 else None
     panels = style.panels(len(parts), columns, figure)

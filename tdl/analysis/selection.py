@@ -1,5 +1,6 @@
 """The best setting, and an honest score for it."""
 
+import json
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from tdl.analysis import bootstrap, layout
+from tdl.analysis import bootstrap, grouping, layout
 from tdl.analysis.runs import Data, measured, scored, sign
 from tdl.analysis.summaries import summary_of
 from tdl.core import checks
@@ -23,7 +24,6 @@ class SelectionWarning(UserWarning):
 class Choice(NamedTuple):
     """The best cell of each group. All are arrays over the groups."""
 
-    cell: xr.DataArray  # Its number, or −1 if there is none.
     runs: xr.DataArray  # Its runs to score, with NaN for the rest.
     settings: dict[str, xr.DataArray]  # Its value on each axis that was tuned.
     on_edge: xr.DataArray
@@ -86,14 +86,13 @@ def tuned(
     """
     values = flagged(data, measure, maximize)
     axes = tunable(values, over)
-    members = layout.groups(values, axes)
-    if members.sizes[layout.MEMBER] == 1:
-        cell = members.isel({layout.MEMBER: 0})
-        return _take(values, cell).where(cell >= 0)
+    members = grouping.groups(values, axes)
+    if members.sizes[grouping.MEMBER] == 1:
+        cell = members.isel({grouping.MEMBER: 0})
+        return values if not axes else _take(values, cell).where(cell >= 0)
     choice = choose(values, axes, held_out, statistic)
-    chosen = {axis: x.variable.copy() for axis, x in choice.settings.items()}
-    for variable in chosen.values():
-        variable.attrs = {"tuned": 1}  # It follows from the other axes, and is not one of them.
+    attrs = {"tied_to": json.dumps(choice.rejected.dims)}
+    chosen = {axis: (x.dims, x.values, attrs) for axis, x in choice.settings.items()}
     return choice.runs.assign_coords(chosen)
 
 
@@ -111,7 +110,7 @@ def tunable(values: xr.DataArray, over: str | Iterable[str] | None = None) -> li
         return [
             dim
             for dim in layout.dimensions(values)
-            if not layout.is_case(dim)
+            if dim not in layout.cases(values)
             and dim not in values.attrs.get("dimensions", "").split()
             # A list may hold nothing but tasks.
             and not ((along := layout.paths(values, dim)) and all(map(layout.is_task, along)))
@@ -126,8 +125,8 @@ def choose(values: xr.DataArray, over: list[str], held_out: float, statistic: st
     """Choose along the axes `over`, and warn of what may be wrong with the choice."""
     bootstrap.check_statistic("statistic", statistic)
     held_out, direction = checks.fraction("held_out", held_out), sign(values)
-    members = layout.groups(values, over)
-    like, index = members.isel({layout.MEMBER: 0}), members.values
+    members = grouping.groups(values, over)
+    like, index = members.isel({grouping.MEMBER: 0}), members.values
     scores, diverged = (x.values.reshape(-1, values.sizes["seed"]) for x in scored(values))
     ran = ~np.isnan(scores)
     counts = np.where(index >= 0, ran.sum(1)[index], 0)
@@ -158,13 +157,13 @@ def choose(values: xr.DataArray, over: list[str], held_out: float, statistic: st
         chosen, known = like.copy(data=x[cell.values, ...]), found & has[cell.values]
         settings[axis] = chosen if known.all() else chosen.where(like.copy(data=known))
         edge = known & _at_edge(axis, chosen.values, x[index], has[index] & (counts > 0))
+        edge = edge & (axis in layout.axes(values))  # A tie is at an edge when its source is.
         on_edge = on_edge | edge
         if edge.any():
             ends = " and ".join(f"{end:g}" for end in np.unique(chosen.values[edge]))
             _warn(f"the best {axis} is at the edge of the grid, at {ends}: a wider grid may win")
     count = (rejected & ~layout.repeats(values, over)[index]).sum(-1)
-    cell = cell.where(like.copy(data=found), -1)
-    return Choice(cell, runs, settings, like.copy(data=on_edge), like.copy(data=count))
+    return Choice(runs, settings, like.copy(data=on_edge), like.copy(data=count))
 
 
 def _split(ran: np.ndarray, held_out: float) -> tuple[np.ndarray, np.ndarray]:
@@ -203,9 +202,15 @@ def _only(runs: xr.DataArray, kept: xr.DataArray) -> xr.DataArray:
 
 
 def _chosen_axes(values: xr.DataArray, over: list[str], members: xr.DataArray) -> list[str]:
-    """The axes that a choice settles: those named, and the paths of a list that is named."""
+    """The axes that a choice settles: those named, their lists' paths, and their ties."""
     along = [path for axis in over if axis in values.dims for path in layout.paths(values, axis)]
-    return [axis for axis in dict.fromkeys([*over, *along]) if axis not in members.coords]
+    named = {*over, *along}
+    tied = [
+        name
+        for name, sources in layout.ties(values).items()
+        if named & {*sources, *values[name].dims}
+    ]
+    return [axis for axis in dict.fromkeys([*over, *along, *tied]) if axis not in members.coords]
 
 
 def _at_edge(axis: str, chosen: np.ndarray, tried: np.ndarray, valid: np.ndarray) -> np.ndarray:

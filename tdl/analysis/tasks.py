@@ -31,11 +31,11 @@ class Scores(NamedTuple):
     ) -> "Scores":
         """Each agent at its best setting on each task, on seeds that took no part in the choice."""
         runs = scored(tuned(data, measure, maximize=maximize, held_out=held_out))
-        values = runs.values
+        values = layout.distinct_tasks(runs.values)
         dims = [d for d in layout.dimensions(values) if d != "agent"]
         order = [d for d in ("agent", *dims, "seed") if d in values.dims]
         shape = values.sizes.get("agent", 1), -1, values.sizes["seed"]
-        x, diverged = (y.transpose(*order).values.reshape(shape) for y in runs)
+        x, diverged = (y.transpose(*order).values.reshape(shape) for y in (values, runs.diverged))
         tasks = [
             names[0] if len(names) == 1 else names
             for place in np.ndindex(*(values.sizes[d] for d in dims))

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tdl import analysis
-from tdl.analysis import layout, style
+from tdl.analysis import grouping, layout, style
 from tdl.analysis.panels import share_legend
 from tdl.cli.reporting import Report, quietly
 
@@ -59,7 +59,7 @@ def figures(report: Report) -> Iterator[tuple[str, Figure]]:
         for title, agents in tasks.items():
             panels["learning_curves"].append((title, partial(_learning_curves, report, agents)))
     for case in cases:
-        grid = case._replace(values=layout.as_grid(case.values))
+        grid = case._replace(values=grouping.as_grid(case.values))
         sizes = {d: n for d in layout.dimensions(grid.values) if (n := grid.values.sizes[d]) > 1}
         numeric = [d for d in sizes if style.is_numeric(grid.values[d])]
         numeric.sort(key=lambda d: (d != "alpha", -sizes[d]))
@@ -98,9 +98,9 @@ def figures(report: Report) -> Iterator[tuple[str, Figure]]:
 def _cases(report: Report) -> Iterator[Case]:
     rows: list[dict[str, Any]] = [] if report.best is None else analysis.rows(report.best)
     varied = [a for a in report.cases if len(layout.levels(report.values[a].values)[0]) > 1]
-    for names, values in layout.parts(report.values, report.cases):
+    for names, values in grouping.parts(report.values, report.cases):
         same = (row for row in rows if all(row[a] == v for a, v in names.items() if a in row))
-        yield Case({a: names[a] for a in varied}, values, next(same, {}))
+        yield Case({a: names[a] for a in varied}, grouping.without_lacked(values), next(same, {}))
 
 
 def _figure(name: str, panels: list[Panel], columns: int | None) -> Figure:
@@ -122,7 +122,14 @@ def _learning_curves(report: Report, agents: list[Case], ax: Axes) -> None:
         analysis.learning_curves(values, ax=ax, statistic=report.statistic, legend=False)
         for curve in ax.lines[drawn : drawn + 1]:
             names = {a: v for a, v in case.names.items() if not layout.is_task(a)}
-            caption = style.caption(names | setting)
+            tied = {
+                a: values[a].item()
+                for a in report.tied
+                if a in values.coords and not layout.is_task(a)
+            }
+            caption = style.caption(
+                names | setting | {a: x for a, x in tied.items() if x == x and x != ""}
+            )
             curve.set_label(caption + (" (diverged)" if np.isinf(values).all() else ""))
             if report.reduced:
                 mean, margin = values.values[0], values.margin.values
@@ -140,7 +147,7 @@ def _along_short_axis(report: Report, case: Case) -> Iterator[Case]:
     if (across := next((d for d in dims if 1 < sizes[d] <= MOST_CURVES), None)) is None:
         yield case
         return
-    for names, values in layout.parts(case.values, [across]):
+    for names, values in grouping.parts(case.values, [across]):
         best, place = case.best, list(case.values[across].values).index(names[across])
         if report.best is not None and len(dims) > 1 and names[across] != best.get(across):
             held_out = report.held_out if values.count("seed").max() > 1 else 0

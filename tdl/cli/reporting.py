@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from tdl import analysis
-from tdl.analysis import bootstrap, layout, runs, selection
+from tdl.analysis import bootstrap, grouping, layout, runs, selection
 from tdl.analysis.tables import plain
 from tdl.core import checks
 from tdl.sweeps.upgrade import with_measure_types
@@ -20,7 +20,7 @@ class Report:
     """What a sweep shows about one measure.
 
     Attributes:
-        values: The measure. Means over seeds stand as one seed, with the coordinate `margin`.
+        values: The measure. Means over seeds stand as one seed, and a curve has its `margin`.
         cases: The axes that tell agents and tasks apart, tasks first.
         best: Each case's best setting and its score, or None if the measure has no direction.
         overall: The agents' scores over several tasks, or None.
@@ -44,9 +44,9 @@ class Report:
         self.measure = checks.one_of(*self.measures)("measure", measure or self._primary())
         if not result[self.measure].count():
             raise ValueError(f"no finished run has a value of {self.measure}")
-        self.values = self._values()
-        cases = [a for a in layout.axes(self.values) if layout.is_case(a)]
-        self.cases = sorted(cases, key=lambda axis: axis == "agent")
+        self.values = layout.distinct_tasks(self._values())
+        self.cases = sorted(layout.cases(self.values), key=lambda axis: axis == "agent")
+        self.tied = list(layout.ties(self.values))
         self.held_out = 0.5 if self.values.count("seed").max() > 1 else 0
         self.best: xr.Dataset | None = None
         self.overall: xr.Dataset | None = None
@@ -57,7 +57,7 @@ class Report:
 
     def lines(self) -> Iterator[str]:
         """The best setting of each agent on each task, and each agent's score over the tasks."""
-        if self.best is not None and self.tuned:
+        if self.best is not None:
             for row in analysis.rows(self.best):
                 if row["runs"]:
                     yield self._best_line(row)
@@ -99,24 +99,25 @@ class Report:
         if not self.reduced:
             return runs.measured(result, self.measure, self.maximize)
         means = result[self.measure]
-        stderr, count = (result[means.attrs[key]].variable for key in ("stderr", "runs"))
-        margin = stderr * count.copy(data=bootstrap.student(count.values, 0.95))
-        means = means.assign_coords(margin=margin.to_base_variable())
-        means.margin.attrs = {"tuned": 1}  # It is no axis.
+        if layout.time_of(means):
+            stderr, count = (result[means.attrs[key]].variable for key in ("stderr", "runs"))
+            reach = count.copy(data=bootstrap.student(count.values, 0.95))
+            means = means.assign_coords(margin=stderr * reach)
         return runs.measured(means.expand_dims("seed"), None, self.maximize)
 
     def _judge(self) -> None:
         data = self.values if self.reduced else self.result
-        self.ranked = selection.flagged(data, self.measure, self.maximize)
+        ranked = layout.distinct_tasks(selection.flagged(data, self.measure, self.maximize))
         options: dict[str, Any] = {"statistic": self.statistic, "held_out": self.held_out}
-        members = layout.groups(self.ranked, selection.tunable(self.ranked))
-        self.tuned = members.sizes[layout.MEMBER] > 1
+        members = grouping.groups(ranked, selection.tunable(ranked))
+        self.tuned = members.sizes[grouping.MEMBER] > 1
         with quietly():
-            self.winners = analysis.tuned(self.ranked, **options)
+            self.winners = analysis.tuned(ranked, **options)
         if self.tuned:
-            self.best = analysis.best(self.ranked, **options)
+            self.best = analysis.best(ranked, **options)
         else:
-            self.best = analysis.summarize(self.winners, statistic=self.statistic)
+            summary = analysis.summarize(self.winners, statistic=self.statistic)
+            self.best = summary.reset_coords([name for name in self.tied if name in summary.coords])
         agents = self.winners.sizes.get("agent", 1)
         if self.held_out and 1 < agents < self.best.estimate.size:
             try:
@@ -125,18 +126,23 @@ class Report:
                 warnings.warn(f"there is no score over tasks: {error}", stacklevel=2)
 
     def _best_line(self, row: Mapping[str, Any]) -> str:
-        axes = [*reversed(self.cases), *layout.axes(self.values)]
+        values = self.values
+        axes = [a for a in layout.axes(values) if len(layout.levels(values[a].values)[0]) > 1]
+        axes.sort(key=lambda axis: (axis != "agent", axis not in self.cases))
         # A list's paths say more than its labels.
-        shown = [a for a in dict.fromkeys(axes) if a in row and not layout.paths(self.values, a)]
-        varied = [a for a in shown if len(layout.levels(self.values[a].values)[0]) > 1]
-        setting = ", ".join(_named(a, row[a]) for a in varied if row[a] == row[a])
+        shown = [
+            a for a in dict.fromkeys(axes + self.tied) if a in row and not layout.paths(values, a)
+        ]
+        setting = ", ".join(_named(a, row[a]) for a in shown if row[a] == row[a] and row[a] != "")
         if not np.isfinite(row["estimate"]):
-            return f"No setting has a finite {self.measure}" + (setting and f": {setting}")
+            return f"No finite {self.measure}" + (setting and f": {setting}")
         if not self.held_out:
-            score = f"{row['estimate']:.4g} on the seeds that chose it"
+            score = f"{row['estimate']:.4g}" + " on the seeds that chose it" * self.tuned
         else:
-            score = f"{_interval(row)} on {row['runs']} held-out seeds"
-        return f"Best: {setting}, with {self.measure} {score}"
+            score = f"{_interval(row)} on {row['runs']} {'held-out ' * self.tuned}seeds"
+        # The final runs of `tdl.tune` are of winners that were chosen already.
+        start = "Best" if self.tuned or not all(map(layout.is_task, self.tied)) else "Score"
+        return f"{start}: {setting and f'{setting}, with '}{self.measure} {score}"
 
     def _rows(self, name: str) -> list[dict[str, Any]]:
         result = self.result
