@@ -8,13 +8,13 @@ import pytest
 import xarray as xr
 
 import tdl
-from tdl.sweeps import netcdf
+from tdl.sweeps import to_netcdf
 from tests.synthetic import sweep_result
 
 
 def test_a_result_comes_back_identical(tmp_path):
     result = sweep_result().expand_dims(trace=["λ-return", "007"]).assign_attrs(target="v_π")
-    netcdf.write(result, tmp_path / "ü.nc")
+    to_netcdf(result, tmp_path / "ü.nc")
     loaded = xr.load_dataset(tmp_path / "ü.nc")
     xr.testing.assert_identical(loaded, result)
     assert (loaded.diverged.dtype, loaded.rms_error.dtype) == (bool, np.float32)
@@ -24,7 +24,7 @@ def test_objects_become_distinct_labels_and_attributes_json(tmp_path):
     objects = np.fromiter([tdl.Tabular(), None, lambda s: 0, lambda s: 1], object)
     attrs = {"flag": True, "none": None, "axes": {"λ": [0, 1]}, "count": np.int64(3)}
     result = xr.Dataset({"x": ("value", np.arange(4), attrs)}, {"value": objects}, attrs)
-    netcdf.write(result, tmp_path / "a.nc")
+    to_netcdf(result, tmp_path / "a.nc")
     loaded = xr.load_dataset(tmp_path / "a.nc")
     assert loaded.value.values.tolist() == [str(objects[0]), "None", "<lambda> #2", "<lambda> #3"]
     for stored in (loaded.attrs, loaded.x.attrs):
@@ -37,9 +37,9 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError("No space left on device")
 
-    netcdf.write(sweep_result(2), tmp_path / "a.nc")
+    to_netcdf(sweep_result(2), tmp_path / "a.nc")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        netcdf.write(sweep_result(3), tmp_path / "a.nc")
+        to_netcdf(sweep_result(3), tmp_path / "a.nc")
     assert os.listdir(tmp_path) == ["a.nc"]
     assert xr.load_dataset(tmp_path / "a.nc").sizes["seed"] == 2

@@ -1,6 +1,7 @@
 from .cells import Trained, evaluate, trained
 from .entry import sweep
 from .labels import Named
+from .netcdf import to_netcdf
 from .records import IncompleteWarning, load
 from .saving import restore, save
 from .search import LogUniform, Settings, Uniform, random_search
@@ -20,5 +21,6 @@ __all__ = [
     "restore",
     "save",
     "sweep",
+    "to_netcdf",
     "trained",
 ]

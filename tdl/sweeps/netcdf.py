@@ -14,12 +14,16 @@ from tdl.sweeps import files
 from tdl.sweeps.labels import distinct, label
 
 
-def write(dataset: xr.Dataset, path: str | os.PathLike, unless: Callable[[], bool] = bool) -> None:
+def to_netcdf(dataset: xr.Dataset, path: str | os.PathLike) -> None:
     """Write a dataset. A crash or a full disk leaves what was at `path` before, never a part.
 
     Objects become their labels, and attributes that netCDF has no type for become JSON.
-    `unless` is asked at the last moment, and may call the write off.
     """
+    write(dataset, path, unless=bool)
+
+
+def write(dataset: xr.Dataset, path: str | os.PathLike, unless: Callable[[], bool] = bool) -> None:
+    """`to_netcdf`. `unless` is asked at the last moment, and may call the write off."""
     # In memory first: once a write of HDF5's own has failed, closing its file crashes the process.
     content = io.BytesIO()
     storable(dataset).to_netcdf(content, engine="h5netcdf")
