@@ -49,6 +49,7 @@ from .agents import (
     stream_td,
 )
 from .core import Agent, Env, FiniteModel, Outcome, Scalar, Spec, Struct, Target, Transition, field
+from .fuse import explain, jit
 from .loop import Measure, problem, replay, run
 from .networks import Network
 from .policies import EpsilonGreedy, Fixed, Gaussian, Softmax
@@ -126,8 +127,10 @@ __all__ = [
     "envs",
     "evaluate",
     "exact",
+    "explain",
     "features",
     "field",
+    "jit",
     "load",
     "networks",
     "optimizers",

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from tdl.fuse.jaxprs import scan_counts
+
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1]))
 
 
@@ -89,9 +91,15 @@ class _Hasher:
             test = self.block(params["cond_jaxpr"], args[:i], depth)
             return args[j:], test, self.block(params["body_jaxpr"], args[i:j], depth)
         if name == "scan":
-            outside, carried = _scan_counts(params)
+            outside, carried = scan_counts(params)
             body = self.block(params["jaxpr"], args[:outside], depth)
             return args[outside:], body, carried, params["length"], params["reverse"]
+        if name == "fused":
+            # Its order of operands is that of first use, and `plain` repeats its jaxpr.
+            grid = params["grid"]
+            args = [f"{x} {[axis.operands[i] for axis in grid]}" for i, x in enumerate(args)]
+            axes = [(axis.size, axis.results) for axis in grid]
+            return self.block(params["jaxpr"], args, depth), axes, params["engine"]
         if name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
             call = params.get("call_jaxpr") or params["call"]
             # A rule is Python that has yet to run. A user's may have changed.
@@ -122,11 +130,3 @@ class _Hasher:
         self.constants.append(x)
         array = np.asarray(x, dtype)
         return f"{array.dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
-
-
-def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constant, and how many are carried."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)

@@ -1,6 +1,22 @@
+from .choice import ENGINES, Choice, reason, slower_than_xla
 from .hints import blank
 from .ir.graph import Unsupported
+from .jitting import explain, fused, jit
 from .layout import Layout
 from .mapping import GridMap, check_device, trace
 
-__all__ = ["GridMap", "Layout", "Unsupported", "blank", "check_device", "trace"]
+__all__ = [
+    "ENGINES",
+    "Choice",
+    "GridMap",
+    "Layout",
+    "Unsupported",
+    "blank",
+    "check_device",
+    "explain",
+    "fused",
+    "jit",
+    "reason",
+    "slower_than_xla",
+    "trace",
+]

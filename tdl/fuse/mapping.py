@@ -17,11 +17,8 @@ from tdl.fuse.program import Program
 from tdl.fuse.targets import cpu, gpu
 
 
-class GridMap:
-    """`function`, compiled to be applied to every cell of a grid.
-
-    Each leaf of the arguments has `rank` leading axes for the grid, of size 1 where the leaf does
-    not vary. The results come in the same form. Arguments need only shapes and types here.
+class Grid:
+    """A program laid over a grid. `extents` has each argument's size along each of its axes.
 
     Attributes:
         lane_axes: The axes whose runs go side by side. Unless the layout is divergent, they are
@@ -31,17 +28,14 @@ class GridMap:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
+        program: Program,
+        extents: Sequence[Sequence[int]],
         rank: int,
-        *,
-        device: Any = None,
+        target: cpu.Host | gpu.Device,
         layout: Layout | None = None,
     ) -> None:
-        leaves = jax.tree.leaves(args)
-        self.program, self.rank = trace(function, args, rank), rank
-        self.target = target(device or jax.local_devices()[0])
-        extents = [x.shape[:rank] for x in leaves] + [(1,) * rank] * len(self.program.constants)
+        self.program, self.rank, self.target = program, rank, target
+        extents = [*extents, *[(1,) * rank] * len(program.constants)]
         self.extents, self.shape = extents, np.broadcast_shapes((1,) * rank, *extents)
         varies = [_flags(extents, [d]) for d in range(rank)]
         alike = [
@@ -75,6 +69,37 @@ class GridMap:
             self.program.kernels[key] = self.target.compile(self.program, self.signature)
         return self.program.kernels[key]
 
+    def table(self, addresses: Sequence[int]) -> np.ndarray:
+        """The kernel's table, given where the arguments, the constants and the results are."""
+        main, rank = self.program.main, self.rank
+        extents = [*self.extents, *(x.shape[:rank] for x in self.results)]
+        operands = [
+            Operand(at, _strides(extent, var.size * DTYPES[var.dtype].itemsize))
+            for at, extent, var in zip(addresses, extents, main.args + main.results, strict=True)
+        ]
+        return kernel.table(operands, self.shape, self.lane_axes, self.layout.lanes)
+
+
+class GridMap(Grid):
+    """`function`, compiled to be applied to every cell of a grid.
+
+    Each leaf of the arguments has `rank` leading axes for the grid, of size 1 where the leaf does
+    not vary. The results come in the same form. Arguments need only shapes and types here.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        rank: int,
+        *,
+        device: Any = None,
+        layout: Layout | None = None,
+    ) -> None:
+        extents = [x.shape[:rank] for x in jax.tree.leaves(args)]
+        program = trace(function, args, rank)
+        super().__init__(program, extents, rank, target(device or jax.local_devices()[0]), layout)
+
     def __call__(self, *args: Any, report: Callable[[float], None] = lambda share: None) -> Any:
         """The results for arguments of the shapes given before.
 
@@ -86,12 +111,7 @@ class GridMap:
         self._check(inputs)
         if math.prod(self.shape):
             arrays: list[Any] = inputs + results
-            addresses = self.target.addresses(arrays)
-            operands = [
-                Operand(at, self._strides(x)) for at, x in zip(addresses, arrays, strict=True)
-            ]
-            table = kernel.table(operands, self.shape, self.lane_axes, self.layout.lanes)
-            self.compile().run(table, report)
+            self.compile().run(self.table(self.target.addresses(arrays)), report)
         return jax.tree.unflatten(self.program.structure, results)
 
     def _check(self, inputs: Sequence[Any]) -> None:
@@ -100,9 +120,9 @@ class GridMap:
             if (x.shape, x.dtype) != (shape := (*extent, *var.shape), DTYPES[var.dtype]):
                 raise ValueError(f"expected a grid of {var.dtype}{shape}, not {x.dtype}{x.shape}")
 
-    def _strides(self, x: Any) -> list[int]:
-        sizes = [math.prod(x.shape[d + 1 :]) * x.dtype.itemsize for d in range(self.rank)]
-        return [size * (n > 1) for size, n in zip(sizes, x.shape, strict=False)]
+
+def _strides(extent: Sequence[int], cell_bytes: int) -> list[int]:
+    return [math.prod(extent[d + 1 :]) * cell_bytes * (n > 1) for d, n in enumerate(extent)]
 
 
 def _flags(extents: Sequence[Sequence[int]], axes: Sequence[int]) -> tuple[bool, ...]:

@@ -1,5 +1,6 @@
 """A function's graph, taken through the stages that do not depend on the target."""
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -24,6 +25,9 @@ REUSE = 64
 LARGEST_LITERAL = 256
 """A constant with more elements is passed in as an argument, rather than written in the code."""
 
+READING = contextvars.ContextVar("reading", default=False)
+"""Whether JAX is lowering a function for this compiler, and not for XLA."""
+
 
 def _remembered(method: Callable[["Program", Flags], T]) -> Callable[["Program", Flags], T]:
     """Every call of a kernel asks these questions again, and each takes a walk of the graph."""
@@ -42,8 +46,11 @@ class Program:
 
     def __init__(self, traced: Any) -> None:
         self.structure = traced.out_tree
-        self.main = simplify(read(traced))
+        inside = contextvars.copy_context()
+        inside.run(READING.set, True)
+        self.main = simplify(inside.run(read, traced))
         ops.check(self.main)
+        _fill_returned_blanks(self.main)
         self.constants = _hoist_constants(self.main)
         schedule.mark_short_loops(self.main)
         self.shared: set[Var] = set()
@@ -110,6 +117,21 @@ class Program:
     def _in_loops(self) -> Iterator[Op]:
         loops = [region for op in self.main.walk() if op.name == "while" for region in op.regions]
         return (op for loop in loops for op in loop.walk())
+
+
+def _fill_returned_blanks(main: Block) -> None:
+    """Scratch space that becomes a result is zeros, as on XLA, so that each call gives the same."""
+    if blanks := [op for op in main.walk() if op.name == "blank"]:
+        dependence = Dependence(main)
+        for op in blanks:
+            x = op.result
+            alike = [
+                y
+                for y in main.results
+                if y.dtype == x.dtype and y.shape[-len(x.shape) :] == x.shape
+            ]
+            if alike and not dependence.downstream([x]).isdisjoint(alike):
+                op.name, op.attrs = "constant", {"value": np.zeros((), DTYPES[x.dtype])}
 
 
 def _hoist_constants(main: Block) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import functools
+import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from tdl.fuse.program import Flags, Program
 from tdl.fuse.targets import llvm
 
 STOP = 16
-"""The control block holds the next item at word 0, and the stop flag here, two cache lines on."""
+"""A sweep's counter of items is at word 0, and its stop flag here, two cache lines on."""
 CACHE_BYTES = 2**15
 """What the first-level data cache of any current core holds."""
 LANE_WIDTHS = (4, 8, 16, 32, 64, 128)
@@ -83,8 +84,9 @@ class Kernel:
         triple = binding.get_process_triple()
         text, self.arena_bytes = source(program, signature, triple)
         code = llvm.build(text, triple, binding.get_host_cpu_name(), _features())
-        address, self._owner = llvm.load(code, "kernel")
-        self._function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address)
+        self.digest = hashlib.sha256(text.encode()).digest()
+        self.address, self._owner = llvm.load(code, "kernel")
+        self._function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(self.address)
 
     def run(self, table: np.ndarray, report: Callable[[float], None]) -> None:
         """Run every item. The calling thread only waits, and so stays free for Ctrl-C."""
@@ -95,7 +97,9 @@ class Kernel:
             # The system provides zeroed pages only as they are touched.
             arena = np.zeros(self.arena_bytes + ALIGNMENT, np.uint8)
             aligned = arena.ctypes.data + -arena.ctypes.data % ALIGNMENT
-            self._function(table.ctypes.data, control.ctypes.data, aligned)
+            self._function(
+                table.ctypes.data, control.ctypes.data, control[STOP:].ctypes.data, aligned
+            )
 
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
             try:
@@ -112,13 +116,12 @@ def source(program: Program, signature: Signature, triple: str) -> tuple[str, in
     """The LLVM IR of a kernel for any CPU, and the bytes of arena that each thread needs."""
     b = Builder(simd=signature.layout.vector_bytes > 0)
     restore = _flush_denormals(b, triple)
-    flag = b.at_entry(f"getelementptr i64, ptr %control, i64 {STOP}")
 
     def next_item() -> Value:
-        return b.emit("i64", 1, "atomicrmw add ptr %control, i64 1 monotonic")
+        return b.emit("i64", 1, "atomicrmw add ptr %next, i64 1 monotonic")
 
     def poll(done: str) -> None:
-        stop = b.emit("i64", 1, f"load volatile i64, ptr {flag}")
+        stop = b.emit("i64", 1, "load volatile i64, ptr %stop")
         b.leave_unless(b.binary("icmp eq", stop, constant("i64", 0)), done, rarely=True)
 
     arena_bytes = kernel.emit_items(b, program, signature, next_item, poll)
@@ -126,7 +129,7 @@ def source(program: Program, signature: Signature, triple: str) -> tuple[str, in
     b.do("ret void")
     bits = 8 * signature.layout.vector_bytes
     attributes = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    arguments = "ptr noalias %table, ptr %control, ptr noalias %arena"
+    arguments = "ptr noalias %table, ptr %next, ptr %stop, ptr noalias %arena"
     return b.module(f"void @kernel({arguments})", attributes), arena_bytes
 
 

@@ -32,7 +32,7 @@ def build(
     return cache.cached(compile_it, text, triple, cpu, features, linked, _own_source())
 
 
-def load(code: bytes, name: str) -> tuple[int, object]:
+def load(code: bytes, name: str) -> tuple[int, binding.ExecutionEngine]:
     """The address of a function in object code for the host, and what keeps it in memory."""
     target = machine(binding.get_process_triple(), "", "")
     engine = binding.create_mcjit_compiler(parse("", target), target)

@@ -1,0 +1,43 @@
+"""Which engine runs a program, and why."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from tdl.fuse.ir.graph import Unsupported
+
+if TYPE_CHECKING:
+    from tdl.fuse.program import Program
+
+ENGINES = ("auto", "fused", "xla")
+LARGE_PRODUCT = 256**3
+"""From this many multiplications on, XLA's blocked and threaded matrix products win."""
+NO_LOOP = "the function has no loop, and XLA is as fast without one"
+
+
+class Choice(NamedTuple):
+    """How one call of a function from `tdl.jit` is run.
+
+    Attributes:
+        engine: "fused" or "xla".
+        reason: Why it is XLA, if it is.
+        runs: The size of each `vmap` around the call, outermost first.
+        lanes: How many runs a kernel advances together, as the elements of SIMD vectors.
+    """
+
+    engine: str
+    reason: str = ""
+    runs: tuple[int, ...] = ()
+    lanes: int = 1
+
+
+def slower_than_xla(program: "Program") -> str:
+    """Why "auto" should leave a supported program to XLA, or else ""."""
+    if (product := program.largest_matrix_product) >= LARGE_PRODUCT:
+        return f"XLA is faster at matrix products of {product:,} multiplications"
+    return ""
+
+
+def reason(error: Exception) -> str:
+    """Why there is no kernel, if building it raised this."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"the fused engine failed to compile it ({type(error).__name__}: {error})"

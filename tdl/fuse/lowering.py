@@ -1,0 +1,117 @@
+"""What the primitive becomes when JAX compiles it: a call of a kernel, or ordinary JAX."""
+
+import contextvars
+import weakref
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from tdl.fuse import choice, jaxprs
+from tdl.fuse.choice import Choice
+from tdl.fuse.ir.graph import Unsupported
+from tdl.fuse.mapping import Grid
+from tdl.fuse.primitive import Axis, Flat, fused_p
+from tdl.fuse.program import READING, Program
+from tdl.fuse.targets import cpu, ffi
+
+CHOICES: contextvars.ContextVar[list[Choice]] = contextvars.ContextVar("choices")
+"""If it is set, each lowering adds its choice."""
+
+_programs: MutableMapping[Any, Program] = weakref.WeakKeyDictionary()
+
+
+def _lower(
+    context: Any, *operands: Any, jaxpr: Any, grid: Sequence[Axis], plain: Flat, engine: str
+) -> Sequence[Any]:
+    if not READING.get():  # Otherwise it is a part of a larger kernel.
+        runs = tuple(axis.size for axis in grid)
+        try:
+            _check_place(context, engine)
+            mapped = _plan(jaxpr, grid, engine)
+            launch = _launch(mapped)
+        except Exception as error:
+            if engine == "fused":
+                raise
+            CHOICES.get([]).append(Choice("xla", choice.reason(error), runs))
+        else:
+            CHOICES.get([]).append(Choice("fused", "", runs, mapped.layout.lanes))
+            return _call(context, operands, mapped, grid, launch)
+    return mlir.lower_fun(plain)(context, *operands)
+
+
+mlir.register_lowering(fused_p, _lower)
+
+
+def _check_place(context: Any, engine: str) -> None:
+    module = context.module_context
+    if (platforms := tuple(context.platforms or module.platforms)) != ("cpu",):
+        where = " and ".join(platforms)
+        raise Unsupported(f"inside a JAX program, the fused engine runs on a CPU, not on {where}")
+    if module.lowering_parameters.for_export:
+        raise Unsupported("an exported program cannot hold a kernel")
+    # Outside shard_map, each device would run the whole kernel.
+    if engine == "auto" and _devices(module.axis_context) > 1:
+        raise Unsupported("XLA is to split the work among devices: use shard_map for a kernel each")
+    ffi.check()
+
+
+def _devices(axes: Any) -> int:
+    """How many devices XLA may split the work among."""
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return np.prod([n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes])
+    return getattr(axes, "num_devices", 1)
+
+
+def _plan(jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
+    if (program := _programs.get(jaxpr)) is None:
+        cell = jax.jit(jaxprs.as_function(jaxpr), keep_unused=True)
+        program = _programs[jaxpr] = Program(cell.trace(*(x.aval for x in jaxpr.invars)))
+    if engine == "auto" and (reason := choice.slower_than_xla(program)):
+        raise Unsupported(reason)
+    extents = [
+        [axis.size if axis.operands[i] else 1 for axis in grid] for i in range(len(jaxpr.invars))
+    ]
+    mapped = Grid(program, extents, len(grid), cpu.Host())
+    for i, x in enumerate(mapped.results):
+        if any(n > 1 and not axis.results[i] for n, axis in zip(x.shape, grid, strict=False)):
+            raise Unsupported("the fused engine cannot tell that a result is the same in all runs")
+    return mapped
+
+
+def _launch(mapped: Grid) -> ffi.Launch:
+    kernel = mapped.compile()
+    assert isinstance(kernel, cpu.Kernel)
+    addresses = [0] * (len(mapped.extents) + len(mapped.results))
+    return ffi.launch(kernel, mapped.table(addresses), mapped.rank)
+
+
+def _call(
+    context: Any, operands: Sequence[Any], mapped: Grid, grid: Sequence[Axis], launch: ffi.Launch
+) -> list[Any]:
+    context.module_context.add_keepalive(launch)
+    operands = [*operands, *map(mlir.ir_constant, mapped.program.constants)]
+    # Of a key's type, only the MLIR has the last dimension. The layouts need no more than ranks.
+    ins = [jax.core.ShapedArray(x.type.shape, np.uint8) for x in operands]
+    outs = [jax.core.ShapedArray(x.shape, np.uint8) for x in mapped.results]
+    types = [
+        ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in mapped.results
+    ]
+    rule = jax.ffi.ffi_lowering(ffi.TARGET, result_types=types)
+    results = rule(context.replace(avals_in=ins, avals_out=outs), *operands, key=launch.key)
+    return [_as_declared(x, i, grid) for i, x in enumerate(results)]
+
+
+def _as_declared(x: Any, i: int, grid: Sequence[Axis]) -> Any:
+    """Result i. The kernel gives it every dimension of the grid, of size 1 where it is constant."""
+    shape, cell = x.type.shape[: len(grid)], x.type.shape[len(grid) :]
+    kept = [(n, axis.size) for n, axis in zip(shape, grid, strict=True) if axis.results[i]]
+    narrow, wide = (
+        ir.RankedTensorType.get([sizes[k] for sizes in kept] + cell, x.type.element_type)
+        for k in (0, 1)
+    )
+    return stablehlo.broadcast_in_dim(wide, stablehlo.reshape(narrow, x), list(range(wide.rank)))
