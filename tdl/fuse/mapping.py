@@ -97,8 +97,8 @@ class GridMap(Grid):
         layout: Layout | None = None,
     ) -> None:
         extents = [x.shape[:rank] for x in jax.tree.leaves(args)]
-        program = trace(function, args, rank)
-        super().__init__(program, extents, rank, target(device or jax.local_devices()[0]), layout)
+        where = target(device or jax.local_devices()[0])
+        super().__init__(trace(function, args, rank, where.platform), extents, rank, where, layout)
 
     def __call__(self, *args: Any, report: Callable[[float], None] = lambda share: None) -> Any:
         """The results for arguments of the shapes given before.
@@ -144,13 +144,16 @@ def check_device(device: Any, *, proven: bool) -> None:
         raise Unsupported("the fused engine's GPU kernels have yet to pass parity tests on a GPU")
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], rank: int = 0) -> Program:
+def trace(
+    function: Callable[..., Any], args: Sequence[Any], rank: int = 0, platform: str | None = None
+) -> Program:
     """The program of one cell. Like `jit`, this traces once for each structure of arguments."""
     leaves, structure = jax.tree.flatten(tuple(args))
     traced = _tracer(function, structure, *((x.shape[rank:], x.dtype) for x in leaves))()
-    if (program := _programs.get(traced.jaxpr)) is None:
-        program = _programs[traced.jaxpr] = Program(traced)
-    return program
+    platform = platform or ("cuda" if jax.default_backend() == "gpu" else "cpu")
+    if platform not in (programs := _programs.setdefault(traced.jaxpr, {})):
+        programs[platform] = Program(traced, platform)
+    return programs[platform]
 
 
 @functools.lru_cache(maxsize=256)
@@ -159,5 +162,5 @@ def _tracer(function: Callable[..., Any], structure: Any, *cells: Any) -> Callab
     return functools.partial(jitted.trace, *(jax.ShapeDtypeStruct(*cell) for cell in cells))
 
 
-_programs: MutableMapping[Any, Program] = weakref.WeakKeyDictionary()
+_programs: MutableMapping[Any, dict[str, Program]] = weakref.WeakKeyDictionary()
 """By jaxpr, so that a program lasts exactly as long as JAX's own trace of it."""

@@ -12,7 +12,7 @@ from tdl.fuse.codegen import ops
 from tdl.fuse.codegen.elementwise import OPERATIONS
 from tdl.fuse.ir import schedule
 from tdl.fuse.ir.analysis import Dependence
-from tdl.fuse.ir.graph import DTYPES, Block, Op, Var
+from tdl.fuse.ir.graph import DTYPES, Block, Op, Var, failing_as_unsupported
 from tdl.fuse.ir.read import read
 from tdl.fuse.ir.simplify import simplify
 
@@ -44,11 +44,12 @@ def _remembered(method: Callable[["Program", Flags], T]) -> Callable[["Program",
 class Program:
     """One run, from `jax.jit(f).trace(...)`. Raises if it is unsupported."""
 
-    def __init__(self, traced: Any) -> None:
+    @failing_as_unsupported()
+    def __init__(self, traced: Any, platform: str = "cpu") -> None:
         self.structure = traced.out_tree
         inside = contextvars.copy_context()
         inside.run(READING.set, True)
-        self.main = simplify(inside.run(read, traced))
+        self.main = simplify(inside.run(read, traced, platform))
         ops.check(self.main)
         _fill_returned_blanks(self.main)
         self.constants = _hoist_constants(self.main)
@@ -56,7 +57,7 @@ class Program:
         self.shared: set[Var] = set()
         for block in self.main.blocks():
             schedule.read_before_overwriting(block)
-            self.shared |= schedule.shared_values(block)
+            self.shared |= schedule.shared_values(block, outermost=block is self.main)
         self.dependence = Dependence(self.main)
         steering = self.dependence.steering()
         self.steers = [arg in steering for arg in self.main.args]

@@ -76,6 +76,19 @@ def rounded_on_floats(x, y):
         **{f.__name__: f(x) for f in unary},
         **{f.__name__: f(x, y) for f in (lax.div, lax.rem, lax.atan2, lax.pow)},
         "multiply_add": abs(x) * abs(y) + 1,
+        **({"fma": lax.fma(x, y, -x * y)} if hasattr(lax, "fma") else {}),
+    }
+
+
+def on_complex_numbers(z, w):
+    unary = [lax.exp, lax.expm1, lax.log, lax.log1p, lax.sin, lax.cos, lax.tan, lax.tanh, lax.sqrt]
+    unary += [lax.rsqrt, lax.logistic, lax.neg, lax.sign, lax.abs, lax.conj, jnp.angle, lax.square]
+    binary = [lax.add, lax.sub, lax.mul, lax.div, lax.pow, lax.max, lax.eq, lax.ne]
+    return {
+        **{f.__name__: f(z) for f in unary},
+        **{f.__name__: f(z, w) for f in binary},
+        "conversions": [x.astype(t) for x in (z, z.real, z == w) for t in ("complex64", complex)],
+        "far from 1": (abs(z * 1e30), z * 1e30 / (w * 1e30), lax.log1p(z * 1e-20) * 1e20),
     }
 
 
@@ -141,6 +154,23 @@ def test_vector_math_is_within_one_rounding_of_float64(name):
     np.testing.assert_allclose(got, want, rtol=1.2e-7 if ON_CPU else 4e-7, atol=2e-38)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layouts"),
+    [
+        ("complex64", one_layout(2)),
+        ("complex128", one_layout(0)),
+        *(slow(x, LAYOUTS) for x in "FD"),
+    ],
+)
+def test_complex_numbers(dtype, layouts):
+    rng, awkward = np.random.default_rng(0), [1, -3, 0.5j, -2j, 1 + 1j, -4]
+    z, w = rng.normal(size=(2, *GRID, 9)) + 1j * rng.normal(size=(2, *GRID, 9))
+    z[0, 0, :8], w[0, 0, :8], w[0, 1] = [0, 0, *awkward], [2, 1j + 1, *awkward], z[0, 1]
+    close = 30 * np.finfo(dtype).eps
+    args = z.astype(dtype), w.astype(dtype)
+    check(on_complex_numbers, *args, layouts=layouts, rtol=close, atol=close)
+
+
 def test_booleans():
     check(on_booleans, *operands(bool, [False, True]), layouts=LAYOUTS[1:3])
 
@@ -148,5 +178,6 @@ def test_booleans():
 def test_these_tests_cover_every_operation():
     x, n = np.zeros(3, np.float32), np.zeros(3, np.int32)
     cases = [(exact_on_floats, x), (rounded_on_floats, x), (on_integers, n)]
+    cases += [(on_complex_numbers, x * 1j)]
     covered = {op.name for f, x in cases for op in trace(f, [x, x]).main.walk()}
-    assert set(OPERATIONS) <= covered
+    assert set(OPERATIONS) - covered == (set() if hasattr(lax, "fma") else {"fma"})

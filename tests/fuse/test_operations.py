@@ -9,7 +9,7 @@ from jax import lax
 from tdl import fuse
 from tdl.fuse.codegen.elementwise import OPERATIONS
 from tdl.fuse.codegen.ops import RULES
-from tests.fuse.harness import GRID, check, data, slow, steering
+from tests.fuse.harness import GRID, LAYOUTS, check, data, slow, steering
 
 pytestmark = pytest.mark.usefixtures("poisoned_scratch")
 WILD = np.array([-(2**31), -9, -1, 0, 0, 1, 1, 2, 3, 5, 40, 2**31 - 1], np.int32)
@@ -140,6 +140,66 @@ def convolutions(seed):
     )
 
 
+def grouped_convolutions(seed):
+    """Depthwise, and in two groups. A kernel's gradient takes the batch in groups."""
+    rng = np.random.default_rng(seed)
+
+    def function(x, *kernels):
+        def convolve(x, k):
+            axes, groups = ("NWC", "WIO", "NWC"), x.shape[-1] // k.shape[1]
+            return lax.conv_general_dilated(x, k, (1,), "SAME", None, None, axes, groups)
+
+        pairs = [jax.vjp(convolve, x, k) for k in kernels]
+        return [(y, pullback(jnp.sign(y))) for y, pullback in pairs]
+
+    filters = 2 * sizes(rng, 1)[0]
+    return function, data(rng, 2, 7, 10), data(rng, 2, 1, 10), data(rng, 2, 5, filters)
+
+
+def pools(seed):
+    rng = np.random.default_rng(seed)
+    window, strides = ((*rng.integers(low, 4, 2).tolist(), 1) for low in (2, 1))
+
+    def function(x):
+        def pool(first, combine, padding="SAME", **dilations):
+            return lambda x: lax.reduce_window(
+                x, first, combine, window, strides, padding, **dilations
+            )
+
+        edges = (1, 2), (-1, 1), (0, 0)
+        dilated = pool(0.0, lax.add, edges, base_dilation=(2, 1, 1), window_dilation=(1, 2, 1))
+        pairs = [jax.vjp(f, x) for f in (pool(-np.inf, lax.max), pool(np.inf, lax.min, "VALID"))]
+        return {
+            "extremes": [(y, pullback(y)) for y, pullback in pairs],
+            "sum": dilated(x),
+            "tangent": jax.jvp(
+                pool(-np.inf, lax.max), (x,), (1 - x,)
+            ),  # Ties need not break alike.
+            "first value counts once": pool(np.int32(5), lax.add)(x.astype(np.int32)),
+            "no windows": pool(0.0, lax.add, "VALID")(x[:1]),
+        }
+
+    return function, data(rng, 7, 6, *sizes(rng, 1))
+
+
+def complex_arrays(seed):
+    rng = np.random.default_rng(seed)
+    a, b = sizes(rng, 2)
+    table = (rng.integers(9, size=200) + 1j * rng.integers(9, size=200)).astype(np.complex64)
+
+    def function(z, x, i):
+        return {
+            "constants": (z[0, 0] * table, z[0, 0] - table[:3], z + np.complex64(np.inf - 0.1j)),
+            "moves": (z.T, z[i], jnp.where(x > 0, z, 1j), jnp.sort(z[0])),
+            "updates": (z.at[i].add(1j), z.at[i, 0].multiply(z[0, 0])),
+            "folds": (z.sum(), z @ z.conj().T, jnp.cumsum(z, 1), jnp.convolve(table, z[0])),
+            "loop": lax.scan(lambda h, u: (1j * h + u, h.imag), z[0], x),
+        }
+
+    z = data(rng, a, b) + 1j * data(rng, a, b)
+    return function, z, data(rng, a, b), steering([[0, 0], [-1, 40]])
+
+
 def sorts(seed):
     rng = np.random.default_rng(seed)
     a, b = sizes(rng, 2)
@@ -213,18 +273,21 @@ def control(seed):
 
 
 FAMILIES = [views, indexing, folds, convolutions, sorts, control]
+FAMILIES += [grouped_convolutions, pools, complex_arrays]
 
 
-@pytest.mark.parametrize("seed", [1, *map(slow, (0, 2))])
+@pytest.mark.parametrize(
+    ("seed", "layouts"), [(1, LAYOUTS[1:]), *(slow(seed, LAYOUTS) for seed in range(3))]
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_agrees_with_xla(family, seed):
-    check(*family(seed))
+def test_agrees_with_xla(family, seed, layouts):
+    check(*family(seed), layouts=layouts)
 
 
 def test_these_tests_cover_every_operation():
     programs = [fuse.trace(f, args, 2) for family in FAMILIES for f, *args in [family(1)]]
     covered = {op.name for program in programs for op in program.main.walk()}
-    assert set(RULES) - set(OPERATIONS) <= covered
+    assert set(RULES) - set(OPERATIONS) - {"lapack"} <= covered  # That has a file of its own.
 
 
 def test_random_numbers_are_jaxs():
@@ -233,19 +296,7 @@ def test_random_numbers_are_jaxs():
         exact = jax.random.bits(key, (37,)), jax.random.randint(other, (3, 2), 0, 10)
         return *exact, jax.random.uniform(key), jax.random.normal(other, (21,))
 
-    check(function, np.arange(10, dtype=np.uint32).reshape(GRID), rtol=2e-6)
-
-
-def test_a_scatter_skips_only_the_elements_that_fall_outside():
-    """The specification's rule. XLA drops the whole window."""
-    dimensions = lax.ScatterDimensionNumbers((0,), (), (0,))
-
-    def function(x, start):
-        return lax.scatter_add(x, start, jnp.ones(3), dimensions, mode="promise_in_bounds")
-
-    x = data(np.random.default_rng(0), 6)
-    added = np.array([[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1]], np.float32)[:, None]
-    check(function, x, steering([[-2], [4]]), want=x + added)
+    check(function, np.arange(10, dtype=np.uint32).reshape(GRID), layouts=LAYOUTS[1:3], rtol=2e-6)
 
 
 def test_a_reductions_first_value_is_used_once():

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tdl.fuse.ir.graph import DTYPES
 
+_ELEMENTS = {"f32": "float", "f64": "double", "complex<f32>": "i64", "complex<f64>": "i128"}
+
 
 class Value(NamedTuple):
     """An LLVM value. As an operand beside a vector, a scalar stands for all its elements."""
@@ -25,13 +27,15 @@ class Value(NamedTuple):
 
 
 def llvm_type(dtype: str, width: int = 1) -> str:
-    element = {"f32": "float", "f64": "double"}.get(dtype) or dtype.removeprefix("u")
+    element = _ELEMENTS.get(dtype) or dtype.removeprefix("u")
     return element if width == 1 else f"<{width} x {element}>"
 
 
 def constant(dtype: str, number: Any) -> Value:
     if dtype.startswith("f"):
         return Value(dtype, 1, "0x" + struct.pack(">d", DTYPES[dtype].type(number)).hex())
+    if dtype.startswith("complex"):
+        number = int.from_bytes(DTYPES[dtype].type(number).tobytes(), "little")
     return Value(dtype, 1, str(int(number)))
 
 
@@ -212,7 +216,7 @@ class Builder:
         self.begin(end)
 
     @contextlib.contextmanager
-    def count(self, times: int) -> Iterator[Value]:
+    def count(self, times: int | Value) -> Iterator[Value]:
         """A loop over 0..times − 1, for `times` of at least 1."""
         counter = self.variable(constant("i32", 0))
         with self.forever() as end:
@@ -220,7 +224,8 @@ class Builder:
             yield i
             following = self.binary("add nuw nsw", i, constant("i32", 1))
             self.set(counter, following)
-            self.leave_unless(self.binary("icmp ult", following, constant("i32", times)), end)
+            limit = times if isinstance(times, Value) else constant("i32", times)
+            self.leave_unless(self.binary("icmp ult", following, limit), end)
 
 
 def ramp(first: int, step: int, width: int) -> Value:

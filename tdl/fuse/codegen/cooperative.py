@@ -7,6 +7,7 @@ from tdl.fuse.codegen.builder import Builder, Value, constant
 from tdl.fuse.codegen.index import Index
 from tdl.fuse.codegen.loops import UNROLL, Accumulate, Combine, Loops, Values
 from tdl.fuse.codegen.memory import Memory
+from tdl.fuse.ir.graph import DTYPES
 
 WARP = 32
 
@@ -36,16 +37,16 @@ class CooperativeLoops(Loops):
         return super().best_axis(shape, self.size)
 
     def fold_unordered(
-        self, n: int, width: int, accumulate: Accumulate, combine: Combine
+        self, n: int, width: int, accumulate: Accumulate, combine: Combine, block: int = 0
     ) -> Values:
         """Every thread ends with the same bits, because `combine` commutes."""
         if n < WARP:
-            return self.fold(None, n, accumulate, 1)
+            return self.fold(None, n, accumulate, 1, block)
         # If there are too few items for the whole block, each warp folds them all.
         b, size = self.b, self.size if n >= self.size else WARP
         (whole, rest), me = divmod(n, size), b.binary("urem", self.thread, constant("i32", size))
         totals = self.fold(
-            None, whole, lambda x, i: accumulate(x, i.times(size).plus(Index.of(me))), 1
+            None, whole, lambda x, i: accumulate(x, i.times(size).plus(Index.of(me))), 1, block
         )
         if rest:
             mine = b.intrinsic("umin", me, constant("i32", rest - 1))
@@ -75,11 +76,11 @@ class CooperativeLoops(Loops):
 
     def _exchange(self, x: Value, distance: int) -> Value:
         """The `x` of the thread whose number differs from this one's in the bit `distance`."""
-        b, bits = self.b, int(x.dtype.lstrip("uif"))
-        if bits == 64:
-            pair = b.elements(b.emit("i32", 2, f"bitcast {x} to <2 x i32>"))
-            pair = [self._exchange(half, distance) for half in pair]
-            return b.emit(x.dtype, 1, f"bitcast {b.vector(pair)} to {x.type}")
+        b, bits = self.b, 8 * DTYPES[x.dtype].itemsize
+        if bits > 32:
+            words = b.elements(b.emit("i32", bits // 32, f"bitcast {x} to <{bits // 32} x i32>"))
+            words = [self._exchange(word, distance) for word in words]
+            return b.emit(x.dtype, 1, f"bitcast {b.vector(words)} to {x.type}")
         word = b.cast("bitcast" if bits == 32 else "zext", x, "i32")
         everyone, mask, last = (constant("i32", n) for n in (-1, distance, WARP - 1))
         word = b.call("llvm.nvvm.shfl.sync.bfly.i32", "i32", everyone, word, mask, last)

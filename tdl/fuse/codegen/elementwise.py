@@ -1,11 +1,11 @@
-"""Elementwise operations, with the StableHLO specification's results wherever LLVM has none."""
+"""Elementwise operations, with XLA's results wherever LLVM has none."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdl.fuse.codegen import vector_math
+from tdl.fuse.codegen import complex_math, vector_math
 from tdl.fuse.codegen.arrays import SMALL
 from tdl.fuse.codegen.builder import Builder, Value, constant
 from tdl.fuse.ir.graph import DTYPES, Op
@@ -33,12 +33,31 @@ LIBRARY = (*MATH.values(), "pow", "fmod")
 _FALSE = constant("i1", 0)
 
 
+def operation(op: Op) -> Operation | None:
+    """How to emit an elementwise operation, for its operands' types."""
+    if op.operands[0].dtype not in complex_math.PARTS or op.name in (
+        "compare",
+        "convert",
+        "select",
+    ):
+        return OPERATIONS[op.name]
+    if op.name not in complex_math.FUNCTIONS:
+        return None
+    cost = 4 * OPERATIONS[op.name].cost
+    return Operation(lambda b, op, *zs: complex_math.evaluate(b, op.name, *zs), cost)
+
+
 def convert(b: Builder, x: Value, dtype: str) -> Value:
     source, target = DTYPES[x.dtype], DTYPES[dtype]
     if dtype == x.dtype:
         return x
     if dtype == "i1":
         return compare(b, "NE", x, _like(x, 0))
+    if target.kind == "c":
+        parts = complex_math.split(b, x) if source.kind == "c" else (x, _like(x, 0))
+        return complex_math.join(b, *(convert(b, y, complex_math.PARTS[dtype]) for y in parts))
+    if source.kind == "c":
+        return convert(b, complex_math.split(b, x)[0], dtype)
     if source.kind == "f" and target.kind != "f":
         return _saturate(b, x, dtype)
     if target.kind == "f" and source.kind != "f":
@@ -52,6 +71,9 @@ def convert(b: Builder, x: Value, dtype: str) -> Value:
 
 def compare(b: Builder, direction: str, x: Value, y: Value) -> Value:
     code = direction.lower()
+    if _kind(x) == "c":
+        equal = complex_math.evaluate(b, "equal", x, y)
+        return {"eq": equal, "ne": b.binary("xor", equal, constant("i1", 1))}[code]
     if _kind(x) == "f":
         return b.binary("fcmp une" if code == "ne" else f"fcmp o{code}", x, y)
     sign = "" if code in ("eq", "ne") else "s" if _kind(x) == "i" else "u"
@@ -67,10 +89,14 @@ def extreme(b: Builder, which: str, x: Value, y: Value) -> Value:
 
 
 def add(b: Builder, x: Value, y: Value) -> Value:
+    if _kind(x) == "c":
+        return complex_math.evaluate(b, "add", x, y)
     return b.binary({"f": "fadd", "b": "or"}.get(_kind(x), "add"), x, y)
 
 
 def multiply(b: Builder, x: Value, y: Value) -> Value:
+    if _kind(x) == "c":
+        return complex_math.evaluate(b, "multiply", x, y)
     return b.binary("fmul" if _kind(x) == "f" else "mul", x, y)
 
 
@@ -116,7 +142,7 @@ def _divide(b: Builder, op: Op, x: Value, y: Value) -> Value:
     """Integers never trap. As in XLA, x / 0 has all bits set, x % 0 = x, and MIN / −1 = MIN."""
     quotient = op.name == "divide"
     if _kind(x) == "f":
-        return b.binary("fdiv", x, y) if quotient else _library(b, "fmod", x, y)
+        return b.binary("fdiv", x, y) if quotient else vector_math.call(b, "fmod", x, y)
     zero = unsafe = compare(b, "EQ", y, _like(y, 0))
     if signed := _kind(x) == "i":
         least = compare(b, "EQ", x, _like(x, np.iinfo(DTYPES[x.dtype]).min))
@@ -128,7 +154,7 @@ def _divide(b: Builder, op: Op, x: Value, y: Value) -> Value:
 
 def _power(b: Builder, op: Op, x: Value, y: Value) -> Value:
     if _kind(x) == "f":
-        return _library(b, "pow", x, y)
+        return vector_math.call(b, "pow", x, y)
     result, square = _like(x, 1), x
     for bit in range(_bits(x.dtype)):
         used = compare(b, "NE", b.binary("and", y, _like(y, 1 << bit)), _like(y, 0))
@@ -183,12 +209,6 @@ def _rsqrt(b: Builder, op: Op, x: Value) -> Value:
     return b.binary("fdiv", _like(x, 1), b.intrinsic("sqrt", x))
 
 
-def _library(b: Builder, name: str, *xs: Value) -> Value:
-    function = name + "f" * (xs[0].dtype == "f32")
-    columns = zip(*map(b.elements, b.match(*xs)), strict=True)
-    return b.vector([b.call(function, xs[0].dtype, *column) for column in columns])
-
-
 def _binary(floats: str, integers: str) -> Operation:
     return Operation(lambda b, op, x, y: b.binary(floats if _kind(x) == "f" else integers, x, y))
 
@@ -200,10 +220,7 @@ def _intrinsic(name: str, cost: int = 1, *flags: Value) -> Operation:
 def _math(name: str) -> Operation:
     def emit(b: Builder, op: Op, *xs: Value) -> Value:
         # Also for a lone element of a long array, so that equal elements stay equal.
-        in_vectors = xs[0].width > 1 or (b.simd and op.result.size > SMALL)
-        if name in vector_math.FUNCTIONS and xs[0].dtype == "f32" and in_vectors:
-            return vector_math.evaluate(b, name, xs[0], lambda: _library(b, name, *xs))
-        return _library(b, name, *xs)
+        return vector_math.call(b, name, *xs, in_vectors=b.simd and op.result.size > SMALL)
 
     return Operation(emit, 50)
 
@@ -216,10 +233,13 @@ OPERATIONS: dict[str, Operation] = {
     "ceil": _intrinsic("ceil"),
     "clamp": Operation(lambda b, op, lo, x, hi: extreme(b, "min", extreme(b, "max", x, lo), hi), 2),
     "compare": Operation(_compare),
+    "complex": Operation(lambda b, op, x, y: complex_math.join(b, x, y)),
     "convert": Operation(lambda b, op, x: convert(b, x, op.result.dtype)),
     "count_leading_zeros": _intrinsic("ctlz", 1, _FALSE),
     "divide": Operation(_divide, 8),
     "floor": _intrinsic("floor"),
+    "fma": Operation(lambda b, op, x, y, z: b.intrinsic("fma", x, y, z)),
+    "imag": Operation(lambda b, op, x: _like(x, 0), 0),
     "is_finite": Operation(_is_finite),
     "maximum": Operation(lambda b, op, x, y: extreme(b, "max", x, y)),
     "minimum": Operation(lambda b, op, x, y: extreme(b, "min", x, y)),
@@ -230,6 +250,7 @@ OPERATIONS: dict[str, Operation] = {
     "or": _binary("", "or"),
     "popcnt": _intrinsic("ctpop"),
     "power": Operation(_power, 50),
+    "real": Operation(lambda b, op, x: x, 0),
     "remainder": Operation(_divide, 20),
     "round_nearest_afz": _intrinsic("round"),
     "round_nearest_even": _intrinsic("roundeven"),

@@ -3,6 +3,7 @@
 Everything rests on one rule: a buffer is overwritten only when no live array still reads it.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from tdl.fuse.codegen.cooperative import CooperativeLoops
 from tdl.fuse.codegen.index import Index, Point
 from tdl.fuse.codegen.loops import Loops
 from tdl.fuse.codegen.memory import Buffer, Memory
-from tdl.fuse.ir.graph import DTYPES, Block, Op, Var
+from tdl.fuse.ir.graph import DTYPES, Block, Op, Var, failing_as_unsupported
 from tdl.fuse.layout import Layout
 
 Rule: TypeAlias = Callable[["Emitter", Op], Array | list[Array]]
@@ -72,7 +73,8 @@ class Emitter:
         self.frames.append(frame)
         for i, op in enumerate(block.ops):
             self.dying = ended = {var for var in inputs[i] if last_use[var] == i}
-            results = self.rules[op.name](self, op)
+            with failing_as_unsupported(op.origin or op.name):
+                results = self.rules[op.name](self, op)
             for var in ended:
                 frame.pop(var, None)
             pairs = zip(
@@ -195,6 +197,9 @@ class Emitter:
     def _settle(self, var: Var) -> None:
         """Compute a new array now, if that is better than leaving it to its users."""
         array = self[var]
+        if array.buffer and array.buffer.lanes != self.lanes(var):
+            # It is a shared operand, passed on as a result that has a place for each lane.
+            array = self.frames[-1][var] = dataclasses.replace(array, buffer=None)
         if var.size <= SMALL:
             if array.operands or array.reads or array.depth or not array.flat:
                 self.frames[-1][var] = self.in_registers(array)

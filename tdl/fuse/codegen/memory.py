@@ -64,6 +64,10 @@ class Buffer:
     def _itemsize(self) -> int:
         return DTYPES[self.dtype].itemsize
 
+    @property
+    def _alignment(self) -> int:
+        return DTYPES[self.dtype].alignment
+
     def _positions(self, b: Builder, index: Index) -> list[Value]:
         """Each scalar's place in `by_lane`."""
         if self.lanes > 1:
@@ -80,11 +84,11 @@ class Buffer:
 
     def _load(self, b: Builder, i: Value, width: int) -> Value:
         dtype, address = _stored(self.dtype), self._address(b, i)
-        text = f"load {llvm_type(dtype, width)}, ptr {address}, align {self._itemsize}"
+        text = f"load {llvm_type(dtype, width)}, ptr {address}, align {self._alignment}"
         return b.emit(dtype, width, text)
 
     def _store(self, b: Builder, i: Value, x: Value) -> None:
-        b.do(f"store {x}, ptr {self._address(b, i)}, align {self._itemsize}")
+        b.do(f"store {x}, ptr {self._address(b, i)}, align {self._alignment}")
 
 
 class Memory:

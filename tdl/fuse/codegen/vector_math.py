@@ -13,8 +13,11 @@ PI_REST = math.sin(math.pi)
 LARGEST_ANGLE = 2.0**20
 
 
-def evaluate(b: Builder, name: str, x: Value, library: Callable[[], Value]) -> Value:
-    """The function with this C name. `library` emits calls to the C library instead."""
+def call(b: Builder, name: str, *xs: Value, in_vectors: bool = False) -> Value:
+    """The function with this C name. `in_vectors` has a scalar rounded as vectors are."""
+    x = xs[0]
+    if name not in FUNCTIONS or x.dtype != "f32" or not (in_vectors or x.width > 1):
+        return _library(b, name, *xs)
     wide = b.cast("fpext", x, "f64")
     y = b.cast("fptrunc", FUNCTIONS[name](b, wide), "f32")
     if name not in ("sin", "cos"):
@@ -22,8 +25,14 @@ def evaluate(b: Builder, name: str, x: Value, library: Callable[[], Value]) -> V
     huge = b.binary("fcmp ogt", b.intrinsic("fabs", wide), _number(LARGEST_ANGLE))
     result = b.variable(y)
     with b.only_if(b.any(huge), rarely=True):
-        b.set(result, b.select(huge, library(), y))
+        b.set(result, b.select(huge, _library(b, name, x), y))
     return b.get(result)
+
+
+def _library(b: Builder, name: str, *xs: Value) -> Value:
+    function = name + "f" * (xs[0].dtype == "f32")
+    columns = zip(*map(b.elements, b.match(*xs)), strict=True)
+    return b.vector([b.call(function, xs[0].dtype, *column) for column in columns])
 
 
 def _number(x: float) -> Value:

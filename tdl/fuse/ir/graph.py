@@ -1,5 +1,6 @@
 """The program that the stages pass along: StableHLO as plain Python objects."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,12 +13,25 @@ DTYPES: dict[str, np.dtype] = {
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (32, 64)},
+    **{f"complex<f{bits}>": np.dtype(f"complex{2 * bits}") for bits in (32, 64)},
 }
 """The supported element types, by their StableHLO names."""
 
 
 class Unsupported(NotImplementedError):
     """The fused engine cannot compile this program, or cannot run on this device."""
+
+
+@contextlib.contextmanager
+def failing_as_unsupported(what: str = "this program") -> Iterator[None]:
+    """Turn any failure of the compiler into `Unsupported`, so that callers can use XLA instead."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        raise Unsupported(f"the fused engine failed to compile {what} ({cause})") from error
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +55,8 @@ class Op:
     results: list[Var]
     attrs: dict[str, Any] = field(default_factory=dict)
     regions: list["Block"] = field(default_factory=list)
+    origin: str = ""
+    """The JAX function that it comes from, for messages."""
 
     @property
     def result(self) -> Var:

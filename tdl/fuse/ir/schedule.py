@@ -34,21 +34,23 @@ def read_before_overwriting(block: Block) -> None:
             block.ops[place:] = [*first, op, *last]
 
 
-def shared_values(block: Block) -> set[Var]:
-    """The values whose elements are wanted by more than one loop.
+def shared_values(block: Block, *, outermost: bool) -> set[Var]:
+    """The values whose elements are wanted by more than one loop, or twice by one.
 
     Elementwise operations take no loop of their own. They run inside that of whatever uses them,
-    so many uses along one chain, as in a hash function, still count as one.
+    so many uses along one chain, as in a hash function, still count as one. Were any other
+    value left to be computed at each use, a chain of them would double the code at each link.
     """
     loops: dict[Var, set[Hashable]] = defaultdict(set)
-    for var in block.results:
-        loops[var].add(var.shape)  # Results of one shape are written together.
+    for i, var in enumerate(block.results):
+        # Inner results of one shape are written together.
+        loops[var].add(i if outermost else var.shape)
     shared: set[Var] = set()
     for op in reversed(block.ops):
         shared.update(var for var in op.results if len(loops[var]) > 1)
         fuses = (op.name in OPERATIONS or op.name == "reshape") and op.result not in shared
-        for var in op.inputs():
-            loops[var] |= loops[op.result] if fuses else {op}
+        for i, var in enumerate(op.inputs()):
+            loops[var] |= loops[op.result] if fuses else {(op, i)}
     return shared
 
 

@@ -31,12 +31,18 @@ class _Rewriter:
 
     def __init__(self) -> None:
         self.constants: dict[Var, np.ndarray] = {}
+        self.masks: dict[tuple[Block | None, Var], Var] = {}
+        """The booleans that numbers were converted from, in each block that converts them."""
+        self.current: Block | None = None
         self.found_invariant = False
 
     def block(self, old: Block, names: dict[Var, Var], seen: ChainMap[Hashable, Any]) -> Block:
         args = [Var(arg.shape, arg.dtype) for arg in old.args]
-        ops: list[Op] = []
-        return Block(args, ops, self.inline(old, args, names, seen.new_child(), ops))
+        outer, new = self.current, Block(args, [], [])
+        self.current = new
+        new.results = self.inline(old, args, names, seen.new_child(), new.ops)
+        self.current = outer
+        return new
 
     def inline(
         self,
@@ -66,7 +72,7 @@ class _Rewriter:
         results = [Var(var.shape, var.dtype) for var in old.results]
         scope = seen if old.name == "case" else ChainMap()
         regions = [self.block(region, names, scope) for region in old.regions]
-        op = Op(old.name, operands, results, old.attrs, regions)
+        op = Op(old.name, operands, results, old.attrs, regions, old.origin)
         if op.name == "case":
             ops.append(op)
             columns = zip(*(branch.results for branch in regions), strict=True)
@@ -81,7 +87,29 @@ class _Rewriter:
                 and np.can_cast(value.dtype, dtype)
             ):
                 op = Op("constant", [], results, {"value": value.astype(dtype)})
-        return self.add(op, seen, ops)
+        if op.name in ("multiply", "dot_general"):
+            self.select_by_mask(op, seen, ops)
+        results = self.add(op, seen, ops)
+        if op.name == "convert" and operands[0].dtype == "i1" and operands[0] not in self.constants:
+            self.masks[self.current, results[0]] = operands[0]
+        return results
+
+    def select_by_mask(self, op: Op, seen: MutableMapping[Hashable, Any], ops: list[Op]) -> None:
+        """In JAX, False · x is 0 even if x is infinite or NaN, because XLA makes it a select.
+
+        That holds for a mask of the shape of x, in a product or in an inner product of vectors.
+        """
+        for i in (0, 1):
+            mask, x = self.masks.get((self.current, op.operands[i])), op.operands[1 - i]
+            if mask and x.dtype in DTYPES and DTYPES[x.dtype].kind in "fc" and _pairs_elements(op):
+                value = {"value": np.zeros((), DTYPES[x.dtype])}
+                zero = self.add(Op("constant", [], [Var(x.shape, x.dtype)], value), seen, ops)
+                if op.name == "multiply":
+                    op.name, op.operands = "select", [mask, x, *zero]
+                else:
+                    select = Op("select", [mask, x, *zero], [Var(x.shape, x.dtype)])
+                    (op.operands[1 - i],) = self.add(select, seen, ops)
+                return
 
     def add(self, op: Op, seen: MutableMapping[Hashable, Any], ops: list[Op]) -> list[Var]:
         """Append an operation, unless one just like it is in scope. Each `blank` is its own."""
@@ -97,6 +125,13 @@ class _Rewriter:
         """The operands that are the results of an operation that does nothing."""
         if op.name in IDENTITIES:
             return operands
+        if op.name == "reduce_precision" and op.result.dtype in DTYPES:  # As `jax.checkpoint` adds.
+            limits = np.finfo(DTYPES[op.result.dtype])
+            if (
+                op.attrs["exponent_bits"] >= limits.nexp
+                and op.attrs["mantissa_bits"] >= limits.nmant
+            ):
+                return operands
         if op.name == "select":
             choice, x, y = operands
             if x is y or np.ndim(self.constants.get(choice, ())) == 0:
@@ -130,11 +165,24 @@ class _Rewriter:
                 self.block(Block(_at(region.args, moving), region.ops, results), names, seen)
             )
         results = [Var(x.shape, x.dtype) if i in moving else x for i, x in enumerate(operands)]
-        ops.append(Op("while", _at(operands, moving), _at(results, moving), {}, regions))
+        ops.append(
+            Op("while", _at(operands, moving), _at(results, moving), {}, regions, old.origin)
+        )
         # Inlining can reveal more such values, which the next pass takes out.
         new = regions[1]
         self.found_invariant |= any(x is y for x, y in zip(new.args, new.results, strict=True))
         return results
+
+
+def _pairs_elements(op: Op) -> bool:
+    """Whether a product multiplies only the elements that have the same coordinates."""
+    if op.name == "multiply":
+        return True
+    left, right = (
+        op.attrs[f"{side}_batching_dimensions"] + op.attrs[f"{side}_contracting_dimensions"]
+        for side in ("lhs", "rhs")
+    )
+    return left == right and all(len(x.shape) == len(left) for x in op.operands)
 
 
 def _signature(op: Op, numbers: dict[Var, int]) -> Hashable:

@@ -16,6 +16,7 @@ from tdl.fuse.codegen import kernel
 from tdl.fuse.codegen.builder import Builder, Value, constant
 from tdl.fuse.codegen.kernel import Signature
 from tdl.fuse.codegen.memory import ALIGNMENT
+from tdl.fuse.ir.graph import failing_as_unsupported
 from tdl.fuse.layout import Layout
 from tdl.fuse.program import Flags, Program
 from tdl.fuse.targets import llvm
@@ -34,6 +35,8 @@ SMALL_STATE, LARGE_STATE = 3 * 2**10, 24 * 2**10
 
 class Host:
     """The CPU that this process runs on."""
+
+    platform = "cpu"
 
     def layout(
         self, program: Program, runs: int, alike: int, within: Flags, among: Flags
@@ -80,6 +83,7 @@ class Host:
 
 
 class Kernel:
+    @failing_as_unsupported()
     def __init__(self, program: Program, signature: Signature) -> None:
         triple = binding.get_process_triple()
         text, self.arena_bytes = source(program, signature, triple)

@@ -19,7 +19,7 @@ from tdl.fuse.codegen.builder import Builder, Value, constant
 from tdl.fuse.codegen.cooperative import WARP
 from tdl.fuse.codegen.elementwise import LIBRARY
 from tdl.fuse.codegen.kernel import Signature
-from tdl.fuse.ir.graph import Unsupported
+from tdl.fuse.ir.graph import Unsupported, failing_as_unsupported
 from tdl.fuse.layout import Layout
 from tdl.fuse.program import Flags, Program
 from tdl.fuse.targets import llvm
@@ -39,6 +39,8 @@ POLL_EVERY = 256
 
 class Device:
     """One NVIDIA GPU that JAX is using."""
+
+    platform = "cuda"
 
     def __init__(self, device: Any, capability: str) -> None:
         self.device = device
@@ -69,6 +71,7 @@ class Device:
 
 
 class Kernel:
+    @failing_as_unsupported()
     def __init__(self, target: Device, program: Program, signature: Signature) -> None:
         cu = _driver()
         self.target, self.gpu_threads = target, signature.layout.gpu_threads
@@ -120,6 +123,8 @@ def source(program: Program, signature: Signature) -> tuple[str, int]:
 
     A worker is a thread or a block. Worker i of n takes items i, i + n, i + 2n and so on.
     """
+    if calls := {op.origin: None for op in program.main.walk() if op.name == "lapack"}:
+        raise Unsupported(f"on a GPU, the fused engine does not support {', '.join(calls)}")
     b = Builder()
 
     def register(name: str) -> Value:

@@ -10,7 +10,7 @@ from tdl.fuse.codegen.emitter import Emitter, Rule
 from tdl.fuse.codegen.index import Index, Point
 from tdl.fuse.codegen.loops import Values
 from tdl.fuse.codegen.ops.reductions import Fold, emit_fold, last_axis
-from tdl.fuse.codegen.ops.views import padded
+from tdl.fuse.codegen.ops.views import Padding
 from tdl.fuse.ir.graph import Op
 
 
@@ -60,6 +60,7 @@ def dot_general(e: Emitter, op: Op) -> Array:
 
 
 def convolution(e: Emitter, op: Op) -> Array:
+    """The result's features are taken as two axes: the groups, and the features of one group."""
     for x in op.operands:
         e.cheap(x, 0)
     a, dtype, image, kernel = op.attrs, op.result.dtype, _padded_image(e, op), e[op.operands[1]]
@@ -68,14 +69,19 @@ def convolution(e: Emitter, op: Op) -> Array:
     steps = a.get("window_strides", ones), a.get("rhs_dilation", ones)
     flipped = a.get("window_reversal", (False,) * len(ones))
     inner = [kernel.shape[d] for d in (*spatial[1], a["kernel_input_feature_dimension"])]
+    groups, shape = a["feature_group_count"] * a["batch_group_count"], op.result.shape
+    f, batch = a["output_feature_dimension"], a["output_batch_dimension"]
+    filters = shape[f] // groups
 
     def factors(reader: Reader, outer: Sequence[Index], within: Sequence[Index]) -> Values:
-        x_at = {
-            a["input_batch_dimension"]: outer[a["output_batch_dimension"]],
-            a["input_feature_dimension"]: within[-1],
-        }
+        group, outer = outer[f], [*outer[:f], *outer[f + 1 :]]
+        x_at = {a["input_batch_dimension"]: outer[batch], a["input_feature_dimension"]: within[-1]}
+        for part, size in (("batch", shape[batch]), ("feature", inner[-1])):
+            if a[f"{part}_group_count"] > 1:
+                d = a[f"input_{part}_dimension"]
+                x_at[d] = group.times(size).plus(x_at[d])
         k_at = {
-            a["kernel_output_feature_dimension"]: outer[a["output_feature_dimension"]],
+            a["kernel_output_feature_dimension"]: group.times(filters).plus(outer[f]),
             a["kernel_input_feature_dimension"]: within[-1],
         }
         for i, (x_d, k_d, y_d, stride, dilation) in enumerate(zip(*spatial, *steps, strict=True)):
@@ -86,27 +92,28 @@ def convolution(e: Emitter, op: Op) -> Array:
         return [elementwise.convert(e.b, x, dtype) for x in values]
 
     features_last = last_axis(kernel.shape) == a["kernel_output_feature_dimension"]
-    axis = a["output_feature_dimension"] if features_last else None
-    return _sum_of_products(e, op, inner, factors, axis)
+    axis = f + (filters > 1) if features_last else None
+    split = (*shape[:f], groups, filters, *shape[f + 1 :])
+    return _sum_of_products(e, op, inner, factors, axis, split)
 
 
 def _padded_image(e: Emitter, op: Op) -> Array:
     """A convolution's first operand, with its padding and dilation written out."""
     x, a = op.operands[0], op.attrs
-    shape, lows, strides = list(x.shape), [0] * len(x.shape), [1] * len(x.shape)
+    lows, highs, strides = ([n] * len(x.shape) for n in (0, 0, 1))
     for i, d in enumerate(a["input_spatial_dimensions"]):
-        lows[d], high = a["padding"][2 * i : 2 * i + 2] if "padding" in a else (0, 0)
+        lows[d], highs[d] = a["padding"][2 * i : 2 * i + 2] if "padding" in a else (0, 0)
         strides[d] = a["lhs_dilation"][i] if "lhs_dilation" in a else 1
-        shape[d] = max(lows[d] + max((shape[d] - 1) * strides[d] + 1, 0) + high, 0)
-    if tuple(shape) == x.shape and not any(lows) and set(strides) == {1}:
-        return e[x]
-    buffer = e.memory.allocate(x.dtype, math.prod(shape), e.lanes(x))
-    e.assign([(buffer, padded(e[x], constant(x.dtype, 0), tuple(shape), lows, strides))])
-    return arrays.in_buffer(tuple(shape), buffer)
+    return Padding(lows, highs, strides).stored(e, x, constant(x.dtype, 0))
 
 
 def _sum_of_products(
-    e: Emitter, op: Op, inner: Sequence[int], factors: Callable[..., Values], axis: int | None
+    e: Emitter,
+    op: Op,
+    inner: Sequence[int],
+    factors: Callable[..., Values],
+    axis: int | None,
+    shape: tuple[int, ...] = (),
 ) -> Array:
     b = e.b
 
@@ -120,7 +127,7 @@ def _sum_of_products(
         return [elementwise.add(b, *totals, *others)]
 
     zero = constant(op.result.dtype, 0)
-    return emit_fold(e, op, Fold(inner, [zero], accumulate, combine, axis))[0]
+    return emit_fold(e, op, Fold(inner, [zero], accumulate, combine, axis, is_sum=True), shape)[0]
 
 
 RULES: dict[str, Rule] = {"convolution": convolution, "dot_general": dot_general}

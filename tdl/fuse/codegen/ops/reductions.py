@@ -1,4 +1,4 @@
-"""Operations that fold many elements into each result: reductions, also cumulative ones."""
+"""Operations that fold many elements into each result."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from tdl.fuse.codegen.arrays import SMALL, Array, Reader
 from tdl.fuse.codegen.builder import Value, constant
 from tdl.fuse.codegen.emitter import Emitter, Rule
 from tdl.fuse.codegen.index import Index, Point
-from tdl.fuse.codegen.loops import ACCUMULATORS, Combine, Values
-from tdl.fuse.ir.graph import Block, Op
+from tdl.fuse.codegen.loops import ACCUMULATORS, BLOCK, Combine, Values
+from tdl.fuse.ir.graph import DTYPES, Block, Op
 
 COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "and", "or", "xor"}
 NEUTRAL = {"add": 0, "multiply": 1, "maximum": -math.inf, "minimum": math.inf}
@@ -31,81 +31,63 @@ class Fold:
     """The result's axis along which items are neighbours in memory, if it is not an inner one."""
     neutral: bool = True
     """Whether `first` can be left out if there are items."""
+    is_sum: bool = False
     narrow: bool = False
     """Whether too few results are computed at once to keep the adders busy."""
 
 
 def reduce(e: Emitter, op: Op) -> list[Array]:
-    count, dims, region = len(op.results), sorted(op.attrs["dimensions"]), op.regions[0]
+    count, dims = len(op.results), sorted(op.attrs["dimensions"])
     xs, shape = [e[x] for x in op.operands[:count]], op.operands[0].shape
     kept = [d for d in range(len(shape)) if d not in dims]
     whole = op.result.size == 1 and all(x.flat for x in xs)
 
-    def combine(totals: Values, items: Values) -> Values:
-        return e.apply(region, totals + items)
-
-    def accumulate(totals: Values | None, outer: list[Index], inner: list[Index]) -> Values:
+    def items(outer: list[Index], inner: list[Index]) -> Values:
         if whole:
             point = Point((), inner[0])
         else:
             at = dict(zip(kept + dims, outer + inner, strict=True))
             point = Point.at([at[d] for d in range(len(shape))], shape)
         reader = Reader(e.b)
-        items = [reader.at(x, point) for x in xs]
-        return items if totals is None else combine(totals, items)
+        return [reader.at(x, point) for x in xs]
 
     inner = [xs[0].size] if whole else [shape[d] for d in dims]
     first = [Reader(e.b).scalar(e[x]) for x in op.operands[count:]]
     last = last_axis(shape)
     axis = kept.index(last) if last in kept else None
+    return emit_fold(e, op, fold_by(e, op.regions[0], inner, first, items, axis))
+
+
+def fold_by(
+    e: Emitter,
+    region: Block,
+    inner: Sequence[int],
+    first: Values,
+    items: Callable[[list[Index], list[Index]], Values],
+    result_axis: int | None,
+) -> Fold:
+    """The fold that combines `items` by a region."""
+
+    def combine(totals: Values, others: Values) -> Values:
+        return e.apply(region, totals + others)
+
+    def accumulate(totals: Values | None, outer: list[Index], within: list[Index]) -> Values:
+        return items(outer, within) if totals is None else combine(totals, items(outer, within))
+
     if not _commutes(region):
-        return emit_fold(e, op, Fold(inner, first, accumulate, None, axis, neutral=False))
-    return emit_fold(
-        e, op, Fold(inner, first, accumulate, combine, axis, _is_neutral(region, *first))
-    )
+        return Fold(inner, first, accumulate, None, result_axis, neutral=False)
+    neutral, is_sum = _is_neutral(region, *first), region.ops[0].name == "add"
+    return Fold(inner, first, accumulate, combine, result_axis, neutral, is_sum)
 
 
-def reduce_window(e: Emitter, op: Op) -> Array:
-    """A cumulative reduction, in one pass."""
-    (x, first), found = op.operands, cumulative_axis(op)
-    assert found is not None
-    (axis, backward), source, buffer = found, e[x], e.allocate(op.result)
-
-    def line(at: list[Index]) -> None:
-        def step(totals: Values | None, i: Index) -> Values:
-            at[axis] = i.times(-1).plus(x.shape[axis] - 1) if backward else i
-            totals = e.apply(op.regions[0], [*(totals or ()), Reader(e.b).get(source, at)])
-            buffer.store(e.b, Point.at(at, x.shape).flat, *totals)
-            return totals
-
-        width = max([buffer.lanes] + [i.width for i in at])
-        e.loops.fold([Reader(e.b).scalar(e[first])], x.shape[axis], step, width)
-
-    e.update([1 if d == axis else n for d, n in enumerate(x.shape)], buffer, line)
-    return arrays.in_buffer(x.shape, buffer)
+def emit_fold(e: Emitter, op: Op, fold: Fold, shape: tuple[int, ...] = ()) -> list[Array]:
+    """The results. To the fold they may have another `shape`, of the same size."""
+    results = _emit_fold(e, op, fold, shape or op.result.shape)
+    return [replace(x, shape=op.result.shape) for x in results]
 
 
-def cumulative_axis(op: Op) -> tuple[int, bool] | None:
-    """The axis of a reduce_window that is a cumulative reduction, and whether it runs backward."""
-    shape, a = op.operands[0].shape, op.attrs
-    plain = {
-        *a.get("window_strides", ()),
-        *a.get("base_dilations", ()),
-        *a.get("window_dilations", ()),
-    }
-    if len(op.results) > 1 or plain - {1} or not _commutes(op.regions[0]):
-        return None
-    for axis, n in enumerate(shape):
-        window = tuple(n if d == axis else 1 for d in range(len(shape)))
-        for backward in (False, True):
-            padding = tuple((n - 1) * (i == 2 * axis + backward) for i in range(2 * len(shape)))
-            if (a["window_dimensions"], a.get("padding", (0,) * len(padding))) == (window, padding):
-                return axis, backward
-    return None
-
-
-def emit_fold(e: Emitter, op: Op, fold: Fold) -> list[Array]:
-    shape, lanes = op.result.shape, e.lanes(op.result)
+def _emit_fold(e: Emitter, op: Op, fold: Fold, shape: tuple[int, ...]) -> list[Array]:
+    lanes = e.lanes(op.result)
     if 0 in fold.inner:
         return [arrays.filled(shape, x) for x in fold.first]
     width = e.width(op.result.dtype, lanes)
@@ -191,18 +173,21 @@ def _total(e: Emitter, fold: Fold, outer: list[Index], lanes: int, width: int) -
             return fold.accumulate(totals, outer, [at[d] for d in sorted(at)])
         axis = axes[len(at)]
         n, wide = fold.inner[axis], max([lanes] + [i.width for i in at.values()])
+        rounds = fold.is_sum and DTYPES[fold.first[0].dtype].kind in "fc"
+        terms = math.prod(fold.inner[d] for d in axes[len(at) + 1 :])
+        block = max(BLOCK // terms, 1) if rounds else 0
 
         def deeper(totals: Values | None, i: Index) -> Values:
             return level(totals, at | {axis: i})
 
         if combine and parallel and not at:
-            parts = [e.loops.fold_unordered(n, width, deeper, combine)]
+            parts = [e.loops.fold_unordered(n, width, deeper, combine, block)]
         elif combine and n <= SMALL and axis == axes[-1]:
             parts = [deeper(None, Index(i)) for i in range(n)]
         elif combine and n >= 4 * ACCUMULATORS and axis == axes[-1] and fold.narrow:
-            parts = e.loops.fold_interleaved(n, deeper, wide)
+            parts = e.loops.fold_interleaved(n, deeper, wide, block)
         else:
-            return e.loops.fold(totals, n, deeper, wide)
+            return e.loops.fold(totals, n, deeper, wide, block)
         parts += [totals] if totals else []
         while len(parts) > 1:  # In pairs, which takes less time than in a row.
             parts = [*parts[2:], combine(*parts[:2])]
@@ -232,7 +217,4 @@ def last_axis(shape: Sequence[int]) -> int:
     return max((d for d, n in enumerate(shape) if n > 1), default=-1)
 
 
-RULES: dict[str, Rule] = {
-    "reduce": reduce,
-    "reduce_window": reduce_window,
-}
+RULES: dict[str, Rule] = {"reduce": reduce}

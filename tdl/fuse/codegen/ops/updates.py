@@ -23,7 +23,7 @@ def dynamic_update_slice(e: Emitter, op: Op) -> Array:
 
 
 def scatter(e: Emitter, op: Op) -> Array:
-    """Apply the updates in order. Each element that would land outside the array is skipped."""
+    """Apply the updates in order. As in XLA, a window that is not wholly inside is skipped."""
     b, a, (x, indices, updates) = e.b, op.attrs, op.operands
     e.cheap(indices)
     e.cheap(updates)
@@ -37,10 +37,10 @@ def scatter(e: Emitter, op: Op) -> Array:
         a["update_window_dims"], dropped, tuple(batching), indexed, a["index_vector_dim"]
     )
     # Along a dimension that no index moves, a window's elements are distinct and within bounds.
-    spans = zip(
-        a["update_window_dims"], (d for d in range(len(x.shape)) if d not in dropped), strict=True
-    )
-    free = {d: target for d, target in spans if target not in indexed}
+    kept = (d for d in range(len(x.shape)) if d not in dropped)
+    spans = dict(zip(a["update_window_dims"], kept, strict=True))
+    free = {d: target for d, target in spans.items() if target not in indexed}
+    window = {target: updates.shape[d] for d, target in spans.items()}
 
     def one_place(coordinates: list[Index]) -> None:
         at, starts = addressing.split(Reader(b), e[indices], coordinates, len(x.shape))
@@ -48,12 +48,10 @@ def scatter(e: Emitter, op: Op) -> Array:
         for d, start in starts.items():
             if start.dtype == "ui64":
                 start = clamped(b, start, x.shape[d]).value(b)
-            wide = [elementwise.convert(b, i, "i64") for i in (start, at[d].value(b))]
-            position = b.binary("add", *wide)
-            inside = b.binary(
-                "and", inside, b.binary("icmp ult", position, constant("i64", x.shape[d]))
-            )
-            at[d] = Index.of(b.cast("trunc", position, "i32"))
+            start = elementwise.convert(b, start, "i64")
+            places = constant("i64", x.shape[d] - window.get(d, 1) + 1)
+            inside = b.binary("and", inside, b.binary("icmp ult", start, places))
+            at[d] = at[d].plus(Index.of(b.cast("trunc", start, "i32")))
 
         if inside.width > 1:  # Lanes that are masked off still need an address.
             for d in starts:

@@ -15,8 +15,9 @@ Coordinates = Sequence[Index]
 
 
 def pointwise(e: Emitter, op: Op) -> Array:
-    emit, cost = elementwise.OPERATIONS[op.name]
-    shape = op.result.shape
+    operation, shape = elementwise.operation(op), op.result.shape
+    assert operation is not None
+    emit, cost = operation
     # A scalar operand, such as a select's choice, stands for every element.
     xs = [
         e[x] if x.shape == shape else arrays.filled(shape, Reader(e.b).scalar(e[x]))
@@ -143,29 +144,49 @@ def concatenate(e: Emitter, op: Op) -> Array:
 
 
 def pad(e: Emitter, op: Op) -> Array:
-    source, fill = e[op.operands[0]], Reader(e.b).scalar(e[op.operands[1]])
-    strides = [gap + 1 for gap in op.attrs["interior_padding"]]
-    return padded(source, fill, op.result.shape, op.attrs["edge_padding_low"], strides)
+    a, strides = op.attrs, [gap + 1 for gap in op.attrs["interior_padding"]]
+    padding = Padding(a["edge_padding_low"], a["edge_padding_high"], strides)
+    return padding.apply(e[op.operands[0]], Reader(e.b).scalar(e[op.operands[1]]))
 
 
-def padded(
-    source: Array, fill: Value, shape: tuple[int, ...], lows: Sequence[int], strides: Sequence[int]
-) -> Array:
-    """An array of `fill`, with element i of `source` at low + i · stride along each dimension."""
-    if not source.size:
-        return arrays.filled(shape, fill)
+@dataclasses.dataclass
+class Padding:
+    """Along each dimension, element i goes to low + i · stride, and `high` places follow."""
 
-    def element(reader: Reader, point: Point) -> Value:
-        b, at, inside = reader.b, list(point.coordinates), constant("i1", 1)
-        for d, (low, stride, n) in enumerate(zip(lows, strides, source.shape, strict=True)):
-            if (low, stride, n) != (0, 1, shape[d]):
-                position = at[d].plus(-low).value(b)
-                at[d] = clamped(b, b.binary("sdiv", position, constant("i32", stride)), n - 1)
-                hit = b.binary("icmp eq", at[d].times(stride).value(b), position)
-                inside = b.binary("and", inside, hit)
-        return b.select(inside, reader.get(source, at), fill)
+    lows: Sequence[int]
+    highs: Sequence[int]
+    strides: Sequence[int]
 
-    return arrays.derived(shape, source.dtype, element, [source], cost=4)
+    def changes(self, shape: Sequence[int]) -> bool:
+        spreads = (n > 1 and stride > 1 for n, stride in zip(shape, self.strides, strict=True))
+        return any(self.lows) or any(self.highs) or any(spreads)
+
+    def apply(self, source: Array, fill: Value) -> Array:
+        axes = list(zip(source.shape, self.lows, self.highs, self.strides, strict=True))
+        shape = tuple(max(low + max((n - 1) * k + 1, 0) + high, 0) for n, low, high, k in axes)
+        if not source.size:
+            return arrays.filled(shape, fill)
+
+        def element(reader: Reader, point: Point) -> Value:
+            b, at, inside = reader.b, list(point.coordinates), constant("i1", 1)
+            for d, (n, low, high, stride) in enumerate(axes):
+                if (low, high, stride) != (0, 0, 1):
+                    position = at[d].plus(-low).value(b)
+                    at[d] = clamped(b, b.binary("sdiv", position, constant("i32", stride)), n - 1)
+                    hit = b.binary("icmp eq", at[d].times(stride).value(b), position)
+                    inside = b.binary("and", inside, hit)
+            return b.select(inside, reader.get(source, at), fill)
+
+        return arrays.derived(shape, source.dtype, element, [source], cost=4)
+
+    def stored(self, e: Emitter, x: Var, fill: Value) -> Array:
+        """`x` with its padding written out, for windows that read each element several times."""
+        if not self.changes(x.shape):
+            return e[x]
+        padded = self.apply(e[x], fill)
+        buffer = e.memory.allocate(x.dtype, padded.size, max(e.lanes(x), fill.width))
+        e.assign([(buffer, padded)])
+        return arrays.in_buffer(padded.shape, buffer)
 
 
 @dataclasses.dataclass
