@@ -14,6 +14,7 @@ nav:
       - testing.md
   - Learn:
       - agents.md
+      - rules.md
       - off-policy.md
       - streaming.md
       - planning.md
@@ -35,6 +36,7 @@ nav:
   - API reference:
       - api/core.md
       - api/agents.md
+      - api/rules.md
       - api/parts.md
       - api/envs.md
       - api/planning.md

@@ -1,13 +1,15 @@
 """What is timed. Each case is some work, done through tdl and by a baseline."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import tdl
 from benchmarks import interfaces, usual
-from benchmarks.contenders import Task, against_usual, against_xla, alone
+from benchmarks.contenders import Case, Task, against_usual, against_xla, alone, by_run, by_sweep
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -91,6 +93,32 @@ CASES |= {
     "size/net/64 wide": against_usual(*net(64), 8),
     "size/net/256 wide": against_usual(*net(256), 1),
 }
+
+
+# The manual's rule, which is written outside the package, against the built-in that it equals
+
+
+def manuals_rule(**settings):
+    page = (Path(__file__).parents[1] / "docs" / "rules.md").read_text(encoding="utf-8")
+    names = {"__name__": __name__}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    return names["QSigma"](sigma=1.0, **settings)
+
+
+def on_many_tiles(kind, way, n):
+    def make():
+        return kind(alpha=0.02, value=tiles(64)), tdl.envs.MountainCar()
+
+    task = Task(make, {"lam": [0, 0.68, 0.84, 0.92]}, steps(n), "episodes")
+    return functools.partial(way, task)
+
+
+# The runs are long, since each call traces a user's code again, to see whether it has changed.
+WAYS = {"sweep": (by_sweep, 500_000, (2, 4)), "run": (by_run, 50_000, (1, 1))}
+for name, (way, n, size) in WAYS.items():
+    ours = on_many_tiles(manuals_rule, way, n)
+    built_in = on_many_tiles(lambda **rest: tdl.SarsaLambda(**rest), way, n)
+    CASES[f"rule/{name}, 101,400 features"] = Case(ours, built_in, "built-in", *size)
 
 
 # Every other family, against the XLA engine

@@ -54,6 +54,11 @@ class Sparse(Struct):
     def dense(self, like: Array) -> Array:
         return self.add_to(jnp.zeros_like(like))
 
+    def by_rows(self) -> tuple[Array, "Sparse"]:
+        """The rows that this direction touches, and the direction within a copy of those rows."""
+        rows = jnp.atleast_1d(self.index[0]).astype(jnp.int32)
+        return rows, self.replace(index=(jnp.arange(len(rows)), *self.index[1:]))
+
     def fold(self, w: Array, residual: Residual) -> tuple[Array, Residual]:
         # An index that occurs twice is set twice, to the same values.
         part, rest = Residual(lost=take(residual.lost, self.index)).fold_into(take(w, self.index))
@@ -70,6 +75,14 @@ def add(
     if residual is None:
         return direction.add_to(w, scale), None
     return direction.fold(w, Residual(lost=direction.add_to(residual.lost, scale)))
+
+
+def weighted_sum(first: tuple[Any, Dense], *terms: tuple[Any, Gradient]) -> Dense:
+    """Σ scale · direction, over pairs (scale, direction)."""
+    total = jax.tree.map(lambda x: first[0] * x, first[1].tree)
+    for scale, direction in terms:
+        total = direction.add_to(total, scale)
+    return Dense(tree=total)
 
 
 def shaped_like(name: str, given: Any, w: Tree) -> Tree:

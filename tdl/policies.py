@@ -9,7 +9,7 @@ import numpy as np
 
 from tdl._jax.indexing import take
 from tdl.core import Array, Scalar, Spec, Struct, Target, checks, field, random
-from tdl.schedules import evaluate, or_schedule
+from tdl.schedules import ScalarOrSchedule, evaluate, or_schedule
 
 
 class Policy(Struct):
@@ -52,7 +52,9 @@ class EpsilonGreedy(Policy):
         epsilon: ε, or a schedule.
     """
 
-    epsilon: Scalar | Any = field(default=0.1, kw_only=False, check=or_schedule(checks.fraction))
+    epsilon: ScalarOrSchedule = field(
+        default=0.1, kw_only=False, check=or_schedule(checks.fraction)
+    )
 
     def probabilities(self, spec: Spec, obs: Array, q: Array, steps: Array) -> Array:
         epsilon, best = evaluate(self.epsilon, steps), greedy(q)
@@ -82,7 +84,7 @@ class Softmax(Differentiable):
         temperature: τ, or a schedule.
     """
 
-    temperature: Scalar | Any = field(
+    temperature: ScalarOrSchedule = field(
         default=1.0, kw_only=False, check=or_schedule(checks.positive)
     )
 

@@ -4,12 +4,18 @@ A schedule's own numbers can be swept, as "alpha.start" or "policy.epsilon.end".
 of t serves too, such as one of optax's schedules, but is neither checked nor open to sweeps.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 
 from tdl.core import Array, Scalar, Struct, checks, field
 from tdl.core.struct import Check
+
+ScalarOrSchedule: TypeAlias = Scalar | Callable[[Array], Scalar]
+"""A number, or a function of the count of real steps."""
+ScalarOrFunction: TypeAlias = Scalar | Callable[[Array], Scalar]
+"""A number, or a function of the observation."""
 
 
 class Schedule(Struct):
@@ -70,7 +76,7 @@ def or_schedule(check: Check) -> Check:
     return either
 
 
-def evaluate(setting: Any, argument: Array) -> Array:
+def evaluate(setting: ScalarOrSchedule | ScalarOrFunction, argument: Array) -> Array:
     """A setting that is either a number or a function of `argument`."""
     value = jnp.asarray(setting(argument) if callable(setting) else setting, float)
     if value.ndim:  # It would broadcast against the weights or the actions, and seem to work.

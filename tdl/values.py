@@ -1,12 +1,13 @@
 """Function approximators: tables and linear functions, and the contract that networks share."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from tdl._jax.indexing import take
-from tdl.core import Array, Scalar, Spec, Struct, Tree, checks, field
+from tdl.core import Array, Spec, Struct, Tree, checks, field
 from tdl.features import Active, Basis, Features, Identity
 from tdl.features.base import need_states
 from tdl.gradients import Dense, Gradient, Sparse
@@ -88,7 +89,7 @@ class Linear(Value):
     features: Features = field(
         kw_only=False, check=checks.instance(Features, "tdl.features.Identity()")
     )
-    initial: Scalar | Any = field(default=0.0, check=checks.finite)
+    initial: ArrayLike = field(default=0.0, check=checks.finite)
 
     def build(self, key: Array, spec: Spec, outputs: tuple[int, ...]) -> tuple[Function, Array]:
         basis = self.features.build(key, spec)

@@ -1,8 +1,9 @@
-"""What every agent must do. Apply `check_contract` to a new agent from its own test file."""
+"""What every agent must do. test_contract.py applies it to each one that is exported."""
 
 import contextlib
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,23 +40,26 @@ def quick_compilation():
 
 
 @quick_compilation()
-def check_contract(agent, env, axes, compilations, **horizon):
+def check_contract(agent, env, axes, compilations, undecided=frozenset(), **horizon):
     """All the checks, at the cost of compiling one update, `run`, and a sweep on each engine.
 
-    `axes` are numeric and change what the agent predicts. `compilations` is the fixture.
+    `axes` are numeric and change what the agent predicts; None leaves out the sweeps.
+    `compilations` is the fixture. Just the checks in `undecided` may be skipped.
     """
+    report = check_agent(agent, env, skip="engines")  # They are compared next, on a whole grid.
+    assert {name for name in report if report[name] != "passed"} == {"engines", *undecided}, report
+    check_types(agent, getattr(env, "spec", env))
+    if axes is None:
+        return
     horizon = horizon or {"episodes": EPISODES}
     options = {"measures": {"estimate": fingerprint(agent, env.spec)}, **horizon}
     options["measures"]["paid"] = "episode_return" if "episodes" in horizon else "reward"
-    report = check_agent(agent, env, skip="engines")  # They are compared next, on a whole grid.
-    check_types(agent, env.spec)
     result = compare_engines(agent, env, axes, seeds=SEEDS, **options)
     assert not result.diverged.any()
     for path in axes:
         assert result.estimate.std(path).any(), f"{path} has no effect, so it tests nothing"
     check_sweep_is_a_loop(result, agent, env, axes, options, compilations)
     check_new_numbers_compile_nothing(result, agent, env, axes, options, compilations)
-    return report
 
 
 def check_types(agent, spec):
@@ -77,10 +81,13 @@ def _check_exact_types(agent, spec):
     action, old, new, info, _ = jax.eval_shape(jax.vmap(step), keys)
     blank = spec.blank_action()
     assert (action.shape[1:], action.dtype) == (blank.shape, blank.dtype)
-    for x, y in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
-        assert (x.shape, x.dtype, x.weak_type) == (y.shape, y.dtype, y.weak_type)
-    for name in ("td_error", "prediction", "step_size"):
-        assert info[name].dtype == jnp.result_type(float)
+    chex.assert_trees_all_equal_shapes_and_dtypes(old, new)
+    assert [x.weak_type for x in jax.tree.leaves(old)] == [
+        x.weak_type for x in jax.tree.leaves(new)
+    ]
+    chex.assert_type(
+        [info["td_error"], info["prediction"], info["step_size"]], jnp.result_type(float)
+    )
 
 
 def check_sweep_is_a_loop(result, agent, env, axes, options, compilations):

@@ -1,16 +1,20 @@
-"""Every agent under jit and vmap, in a sweep, and on both engines."""
+"""Every exported agent under jit and vmap, in a sweep, and on both engines."""
 
 import optax
 import pytest
 
 import tdl
-from tdl import agents
+from tdl import planning
 from tdl.schedules import Exponential, Harmonic, Linear
 from tests.contract import check_contract, small_mdp
+from tests.planning_helpers import Line
 
 LAM, ALPHA, N = {"lam": [0.3, 0.9]}, {"alpha": [0.05, 0.2]}, {"n": [1, 3]}
 DENSE = tdl.Linear(tdl.features.Table([[1, 0.5], [0, 1], [-0.5, 0.5], [0.3, 0], [0, 0]]))
 NETWORK = tdl.Network(tdl.networks.MLP((4,)))
+STEPS = {"planning_steps": [1, 30]}
+OFF = {"alpha": 0.05, "policy": tdl.Fixed([0.4, 0.6]), "target_policy": tdl.Fixed([0.7, 0.3])}
+CRITIC = tdl.TDLambda(value=tdl.Linear(tdl.features.Identity()))
 
 # Between them, the cases also cover each kind of approximator, policy, schedule and optimiser.
 CASES = [
@@ -37,25 +41,52 @@ CASES = [
     (tdl.TracePolicyGradient(alpha=0.3, baseline=True), {"baseline_alpha": [0.01, 0.5]}),
     (tdl.Reinforce(baseline=True), ALPHA | {"baseline_alpha": [0.1, 0.5]}),
     (tdl.ActorCritic(alpha=0.3, critic_lam=0.5, discounted=True), {"critic_lam": [0.0, 0.9]}),
+    (tdl.GTDLambda(**OFF), LAM),
+    (tdl.EmphaticTD(**OFF), LAM),
+    (tdl.Retrace(**OFF), LAM),
+    (tdl.Normalized(tdl.QRCLambda(policy=tdl.EpsilonGreedy(0.5))), LAM),
+    (planning.DynaQ(model=planning.LastOutcome()), STEPS | {"bonus": [0, 0.1]}),
+    (planning.PrioritizedSweeping(alpha=0.5), STEPS | {"model.forgetting": [0, 0.5]}),
+    (planning.Dyna(tdl.NStepSarsa(n=2)), {"planning_steps": [1, 3], "horizon": [1, 4]}),
+    (planning.LinearDyna(model=planning.LinearModel(ridge=1), policy=tdl.Softmax()), STEPS),
+    (
+        planning.Shooting(model=planning.LastOutcome(), candidates=4, critic=tdl.SarsaLambda()),
+        {"horizon": [1, 3]},
+    ),
 ]
+# These differ little from a case above, or are slow to compile, so they are not swept.
+UNSWEPT = [
+    (tdl.OffPolicyTD(**OFF), None),
+    (tdl.TDC(lam=0.5, **OFF), None),
+    (tdl.OffPolicySarsaLambda(**OFF), None),
+    (tdl.TreeBackup(**OFF), None),
+    (tdl.QRCLambda(), None),
+    (tdl.Horde(tdl.TDLambda()), None),
+    (
+        planning.CrossEntropy(model=planning.LinearModel(), horizon=2, candidates=8, critic=CRITIC),
+        None,
+    ),
+]
+BY_KIND = {type(agent): (agent, axes) for agent, axes in CASES + UNSWEPT}
+TASKS = {tdl.Horde: tdl.Spec(states=5, time_limit=7, predictions=2), planning.CrossEntropy: Line()}
+UNDECIDED = {
+    tdl.TracePolicyGradient: {"time_limit"},  # It has no values to bootstrap from.
+}
+EXPORTS = [
+    getattr(module, name) for module in (tdl, tdl.agents, planning) for name in module.__all__
+]
+AGENTS = {x.__name__: x for x in EXPORTS if isinstance(x, type) and tdl.Agent in x.__mro__[1:]}
 
 
-@pytest.mark.parametrize(("agent", "axes"), CASES, ids=[type(agent).__name__ for agent, _ in CASES])
-def test_contract(agent, axes, compilations):
-    report = check_contract(agent, small_mdp(), axes, compilations)
-    assert report["traces"] == "passed"
-    assert (report["time_limit"] == "passed") == agent.predicts_values
+@pytest.mark.parametrize("name", AGENTS)
+def test_contract(name, compilations):
+    kind = AGENTS[name]
+    assert kind in BY_KIND, f"{name} is exported, so it needs a case here"
+    (agent, axes), env = BY_KIND[kind], TASKS.get(kind, small_mdp())
+    check_contract(agent, env, axes, compilations, undecided=UNDECIDED.get(kind, set()))
 
 
 def test_contract_with_continuous_actions(compilations):
     agent = tdl.ActorCritic(value=NETWORK, critic_alpha=0.001, alpha=0.001)
     env = tdl.envs.Gymnax("Pendulum-v1", time_limit=5)
     check_contract(agent, env, LAM, compilations, steps=12, every=4)
-
-
-def test_each_family_is_covered():
-    families = {"td_lambda", "n_step", "episodic", "lambda_return", "control"}
-    families |= {"actors", "reinforce"}
-    public = [x for name in agents.__all__ if callable(x := getattr(agents, name))]
-    wanted = {kind for kind in public if kind.__module__.rpartition(".")[2] in families}
-    assert {type(agent) for agent, _ in CASES} == wanted

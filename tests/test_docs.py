@@ -47,6 +47,14 @@ def after_features(page):
     assert page.pairs.build(page.key, page.pole.spec).size == 2 * 8 * 81
 
 
+def after_rules(page):
+    sarsa = tdl.sweep(tdl.SarsaLambda(), tdl.envs.CliffWalking(), seeds=4, episodes=30)
+    np.testing.assert_array_equal(page.cliff.episode_return.sel(sigma=1), sarsa.episode_return)
+    assert not any(run.diverged for run in (page.on_tiles, page.on_network))
+    assert page.step_sizes.max() > 0.0101
+    tdl.testing.check_agent(page.Adaptive(), skip="engines")
+
+
 def after_testing(page):
     with pytest.raises(tdl.testing.ContractError) as error:
         tdl.testing.check_agent(page.LeakyTD())
@@ -59,6 +67,7 @@ AFTER = {
     "agents.md": after_agents,
     "environments.md": after_environments,
     "features.md": after_features,
+    "rules.md": after_rules,
     "testing.md": after_testing,
 }
 

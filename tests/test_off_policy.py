@@ -6,7 +6,7 @@ import pytest
 
 import tdl
 from tdl import returns
-from tests.contract import check_contract, small_mdp
+from tests.contract import small_mdp
 from tests.recordings import ACTIONS, STATES, ByState, Frozen, history, written
 
 rng = np.random.default_rng(0)
@@ -170,12 +170,6 @@ def test_summed_updates_are_those_of_the_forward_view(kind, x64):
     }[kind]
     targets = view(s.reward, s.discount, value, after, lam, weights, s.last)
     np.testing.assert_allclose(total, ALPHA * np.tensordot(targets - value, gradients, 1))
-
-
-@pytest.mark.parametrize("kind", [tdl.GTDLambda, tdl.EmphaticTD, tdl.Retrace])
-def test_contract(kind, compilations):
-    agent = kind(alpha=0.05, policy=tdl.Fixed([0.4, 0.6]), target_policy=tdl.Fixed([0.7, 0.3]))
-    check_contract(agent, small_mdp(), {"lam": [0.2, 0.9]}, compilations)
 
 
 @pytest.mark.parametrize("kind", [tdl.OffPolicyTD, tdl.Retrace])

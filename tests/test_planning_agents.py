@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tdl
@@ -23,30 +26,14 @@ from tdl.planning import (
     TrueModel,
 )
 from tdl.planning.planners.queues import PriorityQueue
-from tests.contract import check_contract, check_types, small_mdp
+from tests.contract import check_types, small_mdp
 from tests.planning_helpers import KEY, Line, every_move, steps, table
 
 SPEC = tdl.Spec(states=4, actions=2, time_limit=50)
-STEPS = {"planning_steps": [1, 30]}
-CASES = [
-    (DynaQ(model=LastOutcome()), STEPS | {"bonus": [0, 0.1]}),
-    (PrioritizedSweeping(alpha=0.5), STEPS | {"model.forgetting": [0, 0.5]}),
-    (Dyna(tdl.NStepSarsa(n=2)), {"planning_steps": [1, 3], "horizon": [1, 4]}),
-    (LinearDyna(model=LinearModel(ridge=1), policy=tdl.Softmax()), STEPS),
-    (
-        Shooting(model=LastOutcome(), candidates=4, critic=tdl.SarsaLambda()),
-        {"horizon": [1, 3]},
-    ),
-]
 
 
 def learned(agent, transitions, spec=SPEC):
     return tdl.replay(agent, agent.init(KEY, spec), transitions, KEY, breaks="cut")
-
-
-@pytest.mark.parametrize(("agent", "axes"), CASES, ids=[type(agent).__name__ for agent, _ in CASES])
-def test_contract(agent, axes, compilations):
-    check_contract(agent, small_mdp(), axes, compilations)
 
 
 def test_planners_step_eagerly_in_a_python_loop():
@@ -162,16 +149,22 @@ def test_sweeping_solves_its_model_of_a_stochastic_task():
     assert_allclose(table(agent, agent.plan(state, KEY, 10_000)), q, atol=1e-4)
 
 
-def test_the_queue_gives_every_item_in_order():
-    priorities = np.random.default_rng(0).permutation(300).astype(np.float32) + 1
-
+@jax.jit
+def emptied(priorities, item, priority):
     def pop(queue, _):
         return queue.set(queue.first, 0), queue.first
 
-    queue = PriorityQueue.of(jnp.asarray(priorities)).set(jnp.int32(299), 1000)
-    priorities[299] = 1000
-    queue, order = jax.lax.scan(pop, queue, length=300)
-    assert_array_equal(order, np.argsort(-priorities))
+    return jax.lax.scan(pop, PriorityQueue.of(priorities).set(item, priority), length=300)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(
+    arrays(np.float32, 300, elements=st.integers(1, 999)), st.integers(0, 299), st.integers(1, 999)
+)
+def test_the_queue_gives_every_item_in_order(priorities, item, priority):
+    queue, order = emptied(priorities, item, priority)
+    changed = np.where(np.arange(300) == item, priority, priorities)
+    assert_array_equal(order, np.argsort(-changed, kind="stable"))
     assert queue.highest == 0
 
 

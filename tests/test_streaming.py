@@ -9,11 +9,11 @@ import pytest
 from tdl.experiments import reproduce
 
 import tdl
-from tdl.agents.normalized import Moments
+from tdl.agents.normalized import RunningMoments
 from tdl.core import graft
 from tdl.networks import MLP, ConvNet, sparsity
 from tests import stream_reference as reference
-from tests.contract import check_contract, check_types, small_mdp
+from tests.contract import check_types
 from tests.recordings import history, written
 
 KEY, SPEC = jax.random.key(0), tdl.Spec(obs_shape=(4,), actions=3, time_limit=100)
@@ -127,7 +127,7 @@ def moments_of(samples, first):
 
 def test_a_running_variance_does_not_stall_in_float32():
     samples = np.random.default_rng(0).normal(1e4, 1, 10**6).astype(np.float32)
-    moments, exact = moments_of(samples, Moments.zero()), samples.astype(float)
+    moments, exact = moments_of(samples, RunningMoments.zero()), samples.astype(float)
     assert abs(moments.variance.item() - exact.var(ddof=1)) < 1e-4
     assert abs(moments.centred(1e4).item() - (1e4 - exact.mean())) < 1e-5
     later = moments_of(samples, moments._replace(n=jnp.int32(2**24)))
@@ -135,8 +135,8 @@ def test_a_running_variance_does_not_stall_in_float32():
 
 
 def test_a_full_count_neither_wraps_nor_inflates_the_variance():
-    most, zero = 2**31 - 1, Moments.zero()
-    full = Moments(jnp.int32(most), zero.mean, zero.squares.add(float(most)))
+    most, zero = 2**31 - 1, RunningMoments.zero()
+    full = RunningMoments(jnp.int32(most), zero.mean, zero.squares.add(float(most)))
     moments = moments_of(np.resize(np.float32([1, -1]), 10**6), full)
     assert moments.n == most
     assert moments.variance.item() == pytest.approx(1, abs=1e-6)
@@ -223,11 +223,6 @@ def test_a_convolution_is_normalised_as_a_whole(x64):
     y = (y - y.mean()) / np.sqrt(y.var() + 1e-5)
     expected = np.maximum(y, 0.01 * y) @ out["kernel"]
     np.testing.assert_allclose(network.apply([conv, out], None, image), expected)
-
-
-def test_contract_of_qrc(compilations):
-    agent = tdl.Normalized(tdl.QRCLambda(policy=tdl.EpsilonGreedy(0.5)))
-    check_contract(agent, small_mdp(), {"lam": [0.2, 0.9]}, compilations)
 
 
 @pytest.mark.parametrize("preset", [tdl.stream_q, tdl.stream_ac])

@@ -87,7 +87,7 @@ def repeat_while(condition: Callable[[Tree], Any], body: Callable[[Tree], Tree],
 
         return jax.tree.map(keep, body(old), old, is_leaf=_is_buffer)
 
-    return lax.while_loop(lambda x: _any_run(condition(x)), masked_body, x)
+    return lax.while_loop(lambda x: any_run(condition(x)), masked_body, x)
 
 
 def repeat(first: Any, stop: Any, body: Callable[[Array, Tree], Tree], x: Tree) -> Tree:
@@ -116,7 +116,7 @@ def _is_buffer(x: Any) -> bool:
 
 
 @jax.custom_batching.custom_vmap
-def _any_run(flag: Array) -> Array:
+def any_run(flag: Array) -> Array:
     """`flag` for one run. Under `vmap`, one flag for all: whether any run has it set."""
     return flag
 
@@ -127,5 +127,5 @@ def _still_active(flag: Array) -> Array:
     return jnp.bool_(True)
 
 
-_any_run.def_vmap(lambda size, batched, flags: (_any_run(flags.any()), False))
+any_run.def_vmap(lambda size, batched, flags: (any_run(flags.any()), False))
 _still_active.def_vmap(lambda size, batched, flags: (flags, True))

@@ -20,10 +20,23 @@ def forward_only(after: Tree, before: Tree = None) -> Tree:
     return jax.tree.map(mark, after)
 
 
+def is_differentiated(x: Any) -> Any:
+    """Whether a derivative of x is being taken."""
+    return _zero(x) > 0
+
+
+@jax.custom_jvp
+def _zero(x: Any) -> Any:
+    return jnp.zeros(())
+
+
+_zero.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))
+
+
 def _refuse(cotangent: Any, x: Any) -> NoReturn:
     raise ValueError(
-        "reverse mode (jax.grad) cannot pass through episodes=, work at an episode's end, or "
-        "planning, which are loops of varying length: use jax.jacfwd"
+        "reverse mode (jax.grad) cannot pass through episodes=, work at an episode's end, "
+        "planning or large ExtendedWeights, which are loops of varying length: use jax.jacfwd"
     )
 
 

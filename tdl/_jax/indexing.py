@@ -36,3 +36,10 @@ def with_row(tree: Tree, index: Any, item: Tree) -> Tree:
         return lax.dynamic_update_index_in_dim(x, new, index, 0, allow_negative_indices=False)
 
     return jax.tree.map(write, tree, item)
+
+
+def append(array: Array, length: Array, items: Array, chosen: Array) -> tuple[Array, Array]:
+    """`array` with the chosen items after its first `length`, and the new length."""
+    counts = jnp.cumsum(chosen, dtype=jnp.int32)
+    places = jnp.where(chosen, length + counts - 1, len(array))
+    return put(array, places, items), length + counts[-1]

@@ -1,19 +1,14 @@
 from . import actors, base, wrappers
 from .actors import ActorCritic, TracePolicyGradient
-from .control import (
-    ExpectedSarsaLambda,
-    MonteCarloControl,
-    NStepSarsa,
-    OfflineSarsaLambda,
-    OnlineSarsaLambda,
-    QLambda,
-    SarsaLambda,
-    TrueOnlineSarsa,
-)
-from .episodic import MonteCarlo
+from .episodic import MonteCarlo, MonteCarloControl
 from .horde import Horde
-from .lambda_return import OfflineLambdaReturn, OnlineLambdaReturn
-from .n_step import NStepTD
+from .lambda_return import (
+    OfflineLambdaReturn,
+    OfflineSarsaLambda,
+    OnlineLambdaReturn,
+    OnlineSarsaLambda,
+)
+from .n_step import NStepSarsa, NStepTD
 from .normalized import Normalized
 from .off_policy import (
     TDC,
@@ -27,7 +22,8 @@ from .off_policy import (
 from .qrc import QRCLambda
 from .reinforce import Reinforce
 from .streaming import stream_ac, stream_q, stream_qrc, stream_sarsa, stream_td
-from .td_lambda import TDLambda, TrueOnlineTD
+from .td_lambda import ExpectedSarsaLambda, QLambda, SarsaLambda, TDLambda
+from .true_online import TrueOnlineSarsa, TrueOnlineTD
 
 __all__ = [
     "TDC",

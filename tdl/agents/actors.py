@@ -5,26 +5,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 
-from tdl.agents.base import (
-    OPTIMIZERS,
-    VALUES,
-    alpha_field,
-    check_lam,
-    fade,
-    flag_field,
-    lam_field,
-    optimizer_field,
-    report,
-    tick,
-    value_field,
-)
 from tdl.core import (
     Agent,
     Array,
     Info,
     Scalar,
     Spec,
-    Struct,
     Target,
     Transition,
     all_finite,
@@ -35,20 +21,30 @@ from tdl.core.sums import Residual
 from tdl.gradients import Dense, Gradient, add
 from tdl.optimizers import Optimizer
 from tdl.policies import Differentiable, Gaussian, Softmax
-from tdl.rules.weights import Point, Weights
-from tdl.schedules import evaluate
+from tdl.rules import (
+    Point,
+    RuleState,
+    ScalarOrFunction,
+    ScalarOrSchedule,
+    Weights,
+    alpha_field,
+    decay_factor,
+    evaluate,
+    flag_field,
+    lam_field,
+    optimizer_field,
+    td_info,
+    value_field,
+)
 from tdl.values import Value
 
 
-class ActorState(Struct):
+class ActorState(RuleState):
     """The state of an agent that learns a policy."""
 
-    real: ClassVar[tuple[str, ...]] = ("steps",)
-
-    spec: Spec = field(static=True)
     actor: Weights  # θ
     critic: Weights | None  # w
-    steps: Array  # real steps so far, for schedules
+    steps: Array
 
 
 State = TypeVar("State", bound=ActorState)
@@ -68,9 +64,9 @@ class Actor(Agent[State], Generic[State]):
         optimizer: How an error and a direction change the weights.
     """
 
-    alpha: Scalar | Any = alpha_field(0.01)
+    alpha: ScalarOrSchedule = alpha_field(0.01)
     value: Value = value_field()
-    actor: Value | None = field(default=None, check=checks.optional(checks.instance(Value, VALUES)))
+    actor: Value | None = value_field(None)
     policy: Differentiable | None = field(
         default=None,
         check=checks.optional(checks.instance(Differentiable, "tdl.Softmax() or tdl.Gaussian()")),
@@ -93,16 +89,18 @@ class Actor(Agent[State], Generic[State]):
     def is_finite(self, state: State, obs: Array) -> Array:
         return all_finite((state.actor.w, state.critic and state.critic.w))
 
-    def _init(
+    def init_state(
         self,
+        kind: type,
         key: Array,
         spec: Spec,
         critic: Optimizer | None,
         *,
-        trace: bool,
+        trace: bool = True,
         critic_alpha: Any = None,
-    ) -> dict[str, Any]:
-        """The fields of an `ActorState` before any learning. `critic` is v's optimiser."""
+        **own: Any,
+    ) -> State:
+        """The first state, of a `kind` with the further fields `own`. `critic` is v's optimiser."""
         policy, keys = self._policy(spec), jax.random.split(key)
         policy.check(spec)
         h, outputs = self.actor or self.value, policy.outputs(spec)
@@ -112,7 +110,7 @@ class Actor(Agent[State], Generic[State]):
         w = critic and Weights.init(
             keys[1], spec, self.value, critic, trace=trace, alpha=critic_alpha
         )
-        return {"spec": spec, "actor": theta, "critic": w, "steps": jnp.int32(0)}
+        return kind(spec=spec, actor=theta, critic=w, steps=jnp.int32(0), **own)
 
     def _policy(self, spec: Spec) -> Differentiable:
         return self.policy or (Gaussian() if spec.continuous else Softmax())
@@ -120,24 +118,24 @@ class Actor(Agent[State], Generic[State]):
     def _situation(self, state: State, obs: Array) -> tuple[Spec, Array, Array, Array]:
         return state.spec, obs, state.actor.read(Point(obs)), state.steps
 
-    def _objective(self, state: State, h: Array, action: Array, delta: Array) -> Array:
+    def objective(self, state: State, h: Array, action: Array, delta: Array) -> Array:
         """What the actor ascends, in proportion to the error δ: ln π(action)."""
         return self._policy(state.spec).log_probability(h, state.steps, action)
 
-    def _score(self, state: State, at: Point, delta: Array, scale: Any = 1) -> Gradient:
+    def score(self, state: State, at: Point, delta: Array, scale: Any = 1) -> Gradient:
         """scale · ∇_θ of the objective, by way of h so that sparse features stay sparse."""
         actor = state.actor
-        slope = jax.grad(self._objective, 1)(state, actor.read(Point(at.obs)), at.action, delta)
+        slope = jax.grad(self.objective, 1)(state, actor.read(Point(at.obs)), at.action, delta)
         return actor.function.pullback(actor.w, at.obs, scale * slope)
 
-    def _follow_trace(
+    def follow_trace(
         self, state: State, step: Transition, delta: Array, lam: Any, scale: Any = 1
     ) -> tuple[Weights, Array]:
         """z ← γλz + scale · g_t, then θ ← θ + α δ z. Also returns the step size used."""
         here = Point(step.obs, step.need("action", self))
-        actor = state.actor.mark(self._score(state, here, delta, scale))
+        actor = state.actor.mark(self.score(state, here, delta, scale))
         actor, alpha = actor.step(self.optimizer, evaluate(self.alpha, state.steps), delta)
-        return actor.decay(fade(step, lam)), alpha
+        return actor.decay(decay_factor(step, lam)), alpha
 
 
 def td_error(critic: Weights | None, step: Transition) -> tuple[Array, Array]:
@@ -170,31 +168,30 @@ class TracePolicyGradient(Actor[TracePolicyState]):
         baseline_alpha: β in b ← b + β (R_{t+1} − b), or a schedule.
     """
 
-    lam: Scalar | Any = lam_field(1.0)
+    lam: ScalarOrFunction = lam_field(1.0)
     baseline: bool = flag_field(False)
-    baseline_alpha: Scalar | Any = alpha_field(0.01)
+    baseline_alpha: ScalarOrSchedule = alpha_field(0.01)
 
     @property
     def predicts_values(self) -> bool:
         return False
 
     def init(self, key: Array, spec: Spec) -> TracePolicyState:
-        fields = self._init(key, spec, None, trace=True)
         b = jnp.zeros(())
         residual = Residual.of(b, self.baseline_alpha) if self.baseline else None
-        return TracePolicyState(**fields, mean_reward=b, residual=residual)
+        return self.init_state(TracePolicyState, key, spec, None, mean_reward=b, residual=residual)
 
     def update(
         self, state: TracePolicyState, step: Transition, key: Array
     ) -> tuple[TracePolicyState, Info]:
         b = state.mean_reward
         delta = step.reward - b
-        actor, alpha = self._follow_trace(state, step, delta, self.lam)
+        actor, alpha = self.follow_trace(state, step, delta, self.lam)
         if self.baseline:
             beta = evaluate(self.baseline_alpha, state.steps)
             mean_reward, residual = add(b, state.residual, beta, Dense(tree=delta))
             state = state.replace(mean_reward=mean_reward, residual=residual)
-        return state.replace(actor=actor, steps=tick(state.steps)), report(delta, b, alpha)
+        return state.advance(actor=actor), td_info(delta, b, alpha)
 
 
 class ActorCriticState(ActorState):
@@ -221,12 +218,10 @@ class ActorCritic(Actor[ActorCriticState]):
             start's value needs that, but it leaves little to learn from late in an episode.
     """
 
-    lam: Scalar | Any = lam_field()
-    critic_alpha: Scalar | Any = alpha_field(0.1)
-    critic_lam: Scalar | Any = field(default=None, check=checks.optional(check_lam))
-    critic_optimizer: Optimizer | None = field(
-        default=None, check=checks.optional(checks.instance(Optimizer, OPTIMIZERS))
-    )
+    lam: ScalarOrFunction = lam_field()
+    critic_alpha: ScalarOrSchedule = alpha_field(0.1)
+    critic_lam: ScalarOrFunction | None = lam_field(None)
+    critic_optimizer: Optimizer | None = optimizer_field(None)
     entropy: Scalar | None = field(default=None, check=checks.optional(checks.non_negative))
     discounted: bool = flag_field(False)
 
@@ -236,8 +231,14 @@ class ActorCritic(Actor[ActorCriticState]):
 
     def init(self, key: Array, spec: Spec) -> ActorCriticState:
         critic = self.critic_optimizer or self.optimizer
-        fields = self._init(key, spec, critic, trace=True, critic_alpha=self.critic_alpha)
-        return ActorCriticState(**fields, discount=jnp.ones(()))
+        return self.init_state(
+            ActorCriticState,
+            key,
+            spec,
+            critic,
+            critic_alpha=self.critic_alpha,
+            discount=jnp.ones(()),
+        )
 
     def update(
         self, state: ActorCriticState, step: Transition, key: Array
@@ -247,15 +248,16 @@ class ActorCritic(Actor[ActorCriticState]):
         critic, _ = critic.step(
             self.critic_optimizer or self.optimizer, evaluate(self.critic_alpha, state.steps), delta
         )
-        critic = critic.decay(fade(step, self.lam if self.critic_lam is None else self.critic_lam))
-        actor, alpha = self._follow_trace(state, step, delta, self.lam, state.discount)
+        critic = critic.decay(
+            decay_factor(step, self.lam if self.critic_lam is None else self.critic_lam)
+        )
+        actor, alpha = self.follow_trace(state, step, delta, self.lam, state.discount)
         if self.discounted:
             state = state.replace(discount=jnp.where(step.last, 1, state.discount * step.discount))
-        state = state.replace(actor=actor, critic=critic, steps=tick(state.steps))
-        return state, report(delta, v, alpha)
+        return state.advance(actor=actor, critic=critic), td_info(delta, v, alpha)
 
-    def _objective(self, state: ActorCriticState, h: Array, action: Array, delta: Array) -> Array:
-        log_pi = super()._objective(state, h, action, delta)
+    def objective(self, state: ActorCriticState, h: Array, action: Array, delta: Array) -> Array:
+        log_pi = super().objective(state, h, action, delta)
         if self.entropy is None:
             return log_pi
         bonus = self._policy(state.spec).entropy(h, state.steps)

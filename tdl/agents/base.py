@@ -1,190 +1,70 @@
-"""What the agents that learn values share.
+"""What the off-policy agents add to `ValueAgent`.
 
-Each rule is written over "the estimate at a point". Here a point is a state; for an agent with
-`action_values` set it is a state and an action, which turns TD(λ) into Sarsa(λ).
+An agent's `policy` is the behaviour b, and its `target_policy` is π. The ratio takes b from the
+step's `behaviour_prob`, so logged steps need no model of what chose them.
 """
 
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
-import jax.numpy as jnp
+import numpy as np
 
-from tdl.core import (
-    Agent,
-    Array,
-    Record,
-    Scalar,
-    Spec,
-    Struct,
-    Target,
-    Transition,
-    all_finite,
-    checks,
-    field,
-)
-from tdl.optimizers import SGD, Optimizer
+from tdl.core import Array, Spec, Target, Transition, checks, field
 from tdl.policies import Fixed, Policy
-from tdl.rules.weights import Point, Weights
-from tdl.schedules import Schedule, evaluate, or_schedule
-from tdl.values import Tabular, Value
-
-VALUES = "tdl.Linear(features) or tdl.Network(module)"
-OPTIMIZERS = "tdl.optimizers.Optax(optax.adam)"
+from tdl.rules import ValueAgent, ValueState
 
 
-def alpha_field(default: float = 0.1) -> Any:
-    """The field for a step size: a number, or a function of the number of steps taken."""
-    return field(default=default, check=or_schedule(checks.non_negative))
-
-
-def lam_field(default: float = 0.9) -> Any:
-    """The field for λ: a number, or a function of the observation."""
-    return field(default=default, check=check_lam)
-
-
-def check_lam(name: str, value: Any) -> Any:
-    if isinstance(value, Schedule):
-        raise TypeError(f"{name} is a number or a function of the observation, and not a schedule")
-    return checks.or_function(checks.fraction)(name, value)
-
-
-def flag_field(default: bool) -> Any:
-    return field(default=default, static=True, check=checks.flag)
-
-
-def value_field() -> Any:
-    return field(default=Tabular(), check=checks.instance(Value, VALUES))
-
-
-def policy_field(default: Policy) -> Any:
-    return field(default=default, check=checks.instance(Policy, f"tdl.{type(default).__name__}()"))
-
-
-def optimizer_field() -> Any:
-    return field(default=SGD(), check=checks.instance(Optimizer, OPTIMIZERS))
-
-
-class ValueState(Struct):
-    """The state of an agent that learns values."""
-
-    real: ClassVar[tuple[str, ...]] = ("steps",)
-
-    spec: Spec = field(static=True)
-    weights: Weights
-    steps: Array  # real steps so far, for schedules
-
-
-State = TypeVar("State", bound=ValueState)
-
-
-class ValueAgent(Agent[State], Generic[State]):
-    """An agent that learns v or q with one function approximator.
+class OffPolicy(ValueAgent[Any]):
+    """Gives a `ValueAgent` a second policy, whose values it learns.
 
     Attributes:
-        alpha: The step size α, or a schedule.
-        value: The function approximator.
-        policy: How the agent acts. State values are those of this policy.
-        optimizer: How an error and a direction change the weights.
+        target_policy: π. None is `policy`, which for logged steps need not be what chose them.
     """
 
-    action_values: ClassVar[bool] = False
+    needs_behaviour_prob: ClassVar[bool] = True
 
-    alpha: Scalar | Any = alpha_field()
-    value: Value = value_field()
-    policy: Policy = policy_field(Fixed())
-    optimizer: Optimizer = optimizer_field()
+    target_policy: Policy | None = field(
+        default=None, check=checks.optional(checks.instance(Policy, "tdl.Fixed(probabilities)"))
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.policy.uses_values and not self.action_values:
-            raise ValueError(
-                f"{type(self).__name__} learns state values, so it cannot act by "
-                f"{type(self.policy).__name__}: give it a Fixed policy, or learn action values"
-            )
-
-    def predict(self, state: State, obs: Array) -> Array:
-        return state.weights.read(Point(obs))
-
-    def act(self, state: State, obs: Array, key: Array) -> Array:
-        return self.policy.sample(state.spec, obs, self.predict(state, obs), state.steps, key)
-
-    def action_probability(self, state: State, obs: Array, action: Array) -> Array:
-        q = self.predict(state, obs)
-        return self.policy.probability(state.spec, obs, q, state.steps, action)
-
-    def probabilities(self, state: State, obs: Array) -> Array:
-        """π(· | obs), of shape [actions]."""
-        return self.policy.probabilities(state.spec, obs, self.predict(state, obs), state.steps)
+        if not self.action_values:
+            if self._pi.uses_values:
+                raise ValueError(
+                    f"{type(self).__name__} learns state values, so its target_policy must be Fixed"
+                )
+            _check_coverage(self._pi, self.policy)
 
     @property
     def target(self) -> Target | None:
-        return self.policy.target
+        target = self._pi.target
+        known = isinstance(self.policy, Fixed) and self.policy.draw is None
+        return target.replace(behaviour=self.policy) if target and known else target
 
-    def is_finite(self, state: State, obs: Array) -> Array:
-        return all_finite(state.weights.w)
+    @property
+    def _pi(self) -> Policy:
+        return self.target_policy or self.policy
 
-    def _init(self, key: Array, spec: Spec, *, trace: bool) -> dict[str, Any]:
-        """The fields of a `ValueState` before any learning."""
-        if self.action_values and spec.continuous:
-            raise ValueError(
-                f"{type(self).__name__} needs discrete actions: for continuous ones, use an actor"
-            )
-        self.policy.check(spec)
-        outputs = (spec.actions,) if self.action_values else ()
-        weights = Weights.init(
-            key, spec, self.value, self.optimizer, outputs, trace=trace, alpha=self.alpha
-        )
-        return {"spec": spec, "weights": weights, "steps": jnp.int32(0)}
+    def check_spec(self, spec: Spec) -> None:
+        self._pi.check(spec)
+        super().check_spec(spec)
 
-    def _need_linear(self, reason: str) -> None:
-        if not self.value.linear:
-            raise ValueError(
-                f"{type(self).__name__} needs a table or a linear function, not "
-                f"{type(self.value).__name__}: {reason}"
-            )
+    def target_probability(self, state: ValueState, step: Transition) -> Array:
+        """π(A_t | S_t)."""
+        q, action = self.predict(state, step.obs), step.need("action", self)
+        return self._pi.probability(state.spec, step.obs, q, state.steps, action)
 
-    def _need_sgd(self) -> None:
-        if not isinstance(self.optimizer, SGD):
-            raise ValueError(f"{type(self).__name__} is derived for plain SGD, and takes no other")
-
-    def _alpha(self, state: State) -> Array:
-        return evaluate(self.alpha, state.steps)
-
-    def _blank_point(self, spec: Spec) -> Point:
-        return Point(spec.blank_obs(), spec.blank_action() if self.action_values else None)
-
-    def _here(self, step: Transition) -> Point:
-        """S_t, or (S_t, A_t)."""
-        return Point(step.obs, step.need("action", self) if self.action_values else None)
-
-    def _there(self, step: Transition) -> Point:
-        """S_{t+1}, or (S_{t+1}, A_{t+1})."""
-        return Point(step.next_obs, step.need("next_action", self) if self.action_values else None)
-
-    def _bootstrap(self, state: State, step: Transition) -> Array:
-        """The value that stands in for the rest of the return."""
-        return state.weights.read(self._there(step))
-
-    def _td_error(self, state: State, step: Transition) -> tuple[Array, Array]:
-        """δ_t = R_{t+1} + γ_{t+1} v(S_{t+1}) − v(S_t), and v(S_t)."""
-        estimate = state.weights.read(self._here(step))
-        return step.reward + step.discount * self._bootstrap(state, step) - estimate, estimate
-
-    def _move(self, weights: Weights, alpha: Array, at: Point, target: Array) -> Weights:
-        """w ← w + α (target − v) ∇v, the update of every forward view."""
-        error = target - weights.read(at)
-        return weights.step(self.optimizer, alpha, error, along=weights.gradient(at))[0]
+    def ratio(self, state: ValueState, step: Transition) -> Array:
+        """ρ_t = π(A_t | S_t) / b(A_t | S_t)."""
+        return self.target_probability(state, step) / step.need("behaviour_prob", self)
 
 
-def fade(step: Transition, lam: Any) -> Array:
-    """What a trace decays by on reaching S_{t+1}: γ_{t+1} λ_{t+1}, or 0 as an episode ends."""
-    return jnp.where(step.last, 0, step.discount * evaluate(lam, step.next_obs))
-
-
-def tick(steps: Array) -> Array:
-    """One more step. The count stops at its type's limit, so that no schedule starts again."""
-    return steps + (steps < jnp.iinfo(steps.dtype).max)
-
-
-def report(td_error: Array, prediction: Array, step_size: Array) -> Record:
-    """The `info` of an update."""
-    return Record(td_error=td_error, prediction=prediction, step_size=step_size)
+def _check_coverage(*policies: Policy) -> None:
+    """Ratios cannot make up for an action that π takes and b never does."""
+    pi, b = tables = [getattr(policy, "pi", None) for policy in policies]
+    if not all(isinstance(x, np.ndarray) for x in tables):
+        return
+    if all(m == n for m, n in zip(pi.shape[::-1], b.shape[::-1], strict=False)):  # type: ignore[union-attr]
+        for *state, action in np.argwhere((pi > 0) & (b == 0))[:1]:  # type: ignore[operator]
+            where = f" in state {state[0]}" if state else ""
+            raise ValueError(f"target_policy takes action {action}{where}, but policy never does")

@@ -1,14 +1,13 @@
 """What the agents that store whole episodes share, and the simplest of them: Monte Carlo."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
 from tdl._jax.buffers import Buffer, repeat, scan_back
-from tdl.agents.base import ValueAgent, ValueState, report, tick
 from tdl.core import Array, Info, Spec, Transition, checks, field
-from tdl.rules.weights import Point, Weights
+from tdl.rules import OnPairs, Point, ValueAgent, ValueState, Weights, td_info
 
 DEFAULT_CAPACITY = 10_000
 
@@ -45,18 +44,17 @@ class EpisodicAgent(ValueAgent[State], Generic[State]):
 
     capacity: int | None = field(default=None, static=True, check=checks.optional(checks.count))
 
-    def _init_episodic(self, key: Array, spec: Spec) -> dict[str, Any]:
-        """The fields of an `EpisodicState` before any learning."""
-        point, zero = self._blank_point(spec), jnp.zeros(())
-        episode = Buffer.empty(
-            episode_capacity(self.capacity, spec), Visit(point, zero, zero, point)
-        )
-        return {**self._init(key, spec, trace=False), "episode": episode}
+    def init(self, key: Array, spec: Spec) -> State:
+        return self.init_state(EpisodicState, key, spec, trace=False, episode=self._no_visits(spec))
+
+    def _no_visits(self, spec: Spec) -> Buffer:
+        point, zero = self.blank_point(spec), jnp.zeros(())
+        return Buffer.empty(episode_capacity(self.capacity, spec), Visit(point, zero, zero, point))
 
     def observe(self, state: State, step: Transition, key: Array) -> tuple[State, Info]:
-        info = report(*self._td_error(state, step), self._alpha(state))
-        visit = Visit(self._here(step), step.reward, step.discount, self._there(step))
-        return state.replace(episode=state.episode.push(visit), steps=tick(state.steps)), info
+        info = td_info(*self.td_error(state, step), self.step_size(state))
+        visit = Visit(self.here(step), step.reward, step.discount, self.there(step))
+        return state.advance(episode=state.episode.push(visit)), info
 
     def owes_episode_work(self, state: State) -> Array:
         return state.episode.length > 0
@@ -66,10 +64,10 @@ class EpisodicAgent(ValueAgent[State], Generic[State]):
     ) -> Weights:
         """For t = 0..T−1 in turn, w ← w + α (target(t, w) − v(S_t)) ∇v(S_t)."""
         episode = state.episode
-        alpha = self._alpha(state) * episode.poison
+        alpha = self.step_size(state) * episode.poison
 
         def update(t: Array, weights: Weights) -> Weights:
-            return self._move(weights, alpha, episode[t].here, target(t, weights))
+            return self.move(weights, alpha, episode[t].here, target(t, weights))
 
         return repeat(0, episode.length, update, weights)
 
@@ -83,9 +81,6 @@ class MonteCarlo(EpisodicAgent[EpisodicState]):
     If a time limit ended it, G_T is v(S_T) under the latest weights.
     """
 
-    def init(self, key: Array, spec: Spec) -> EpisodicState:
-        return EpisodicState(**self._init_episodic(key, spec))
-
     def end_episode(self, state: EpisodicState) -> EpisodicState:
         episode = state.episode
         returns, final = returns_to_go(episode), episode[episode.length - 1].there
@@ -96,6 +91,10 @@ class MonteCarlo(EpisodicAgent[EpisodicState]):
 
         weights = self._sweep_forward(state, state.weights, target)
         return state.replace(weights=weights, episode=episode.cleared())
+
+
+class MonteCarloControl(OnPairs, MonteCarlo):
+    """Every-visit Monte Carlo on action values (Sutton & Barto, 2018, section 5.4)."""
 
 
 def returns_to_go(episode: Buffer) -> Callable[[Array], tuple[Array, Array]]:

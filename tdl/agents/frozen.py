@@ -8,10 +8,9 @@ from tdl._jax.buffers import Buffer
 from tdl.agents.wrappers import Wrapper
 from tdl.core import Array, Info, Spec, Transition, Tree, graft, guards
 from tdl.core.struct import declared
-from tdl.rules.lazy import LazyWeights
-from tdl.rules.weights import Weights
+from tdl.rules import Weights
 
-LEARNING = (Weights, LazyWeights, Buffer)
+LEARNING = (Weights, Buffer)
 """Their trajectories are eligibility traces and stored episodes, which serve learning alone."""
 
 

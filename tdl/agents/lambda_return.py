@@ -8,11 +8,9 @@ import jax.numpy as jnp
 
 from tdl import returns
 from tdl._jax.buffers import Buffer, repeat, scan_back
-from tdl.agents.base import lam_field
 from tdl.agents.episodic import EpisodicAgent, EpisodicState, Visit
-from tdl.core import Array, Info, Scalar, Spec, Transition
-from tdl.rules.weights import Weights
-from tdl.schedules import evaluate
+from tdl.core import Array, Info, Spec, Transition
+from tdl.rules import OnPairs, ScalarOrFunction, Weights, evaluate, lam_field
 
 BLOCK = 4
 """Steps between the stored tails of a linear λ-return. It trades memory for time."""
@@ -37,10 +35,7 @@ class OfflineLambdaReturn(EpisodicAgent[EpisodicState]):
         lam: λ, or a function of the observation.
     """
 
-    lam: Scalar | Any = lam_field()
-
-    def init(self, key: Array, spec: Spec) -> EpisodicState:
-        return EpisodicState(**self._init_episodic(key, spec))
+    lam: ScalarOrFunction = lam_field()
 
     def end_episode(self, state: EpisodicState) -> EpisodicState:
         episode = state.episode
@@ -118,19 +113,19 @@ class OnlineLambdaReturn(EpisodicAgent[OnlineLambdaState]):
         lam: λ, or a function of the observation.
     """
 
-    lam: Scalar | Any = lam_field()
+    lam: ScalarOrFunction = lam_field()
 
     def init(self, key: Array, spec: Spec) -> OnlineLambdaState:
-        fields = self._init_episodic(key, spec)
-        bootstraps = Buffer.empty(fields["episode"].capacity, jnp.zeros(()))
-        return OnlineLambdaState(**fields, bootstraps=bootstraps, first=fields["weights"])
+        state = super().init(key, spec)
+        bootstraps = Buffer.empty(state.episode.capacity, jnp.zeros(()))
+        return OnlineLambdaState(**state.settings(), bootstraps=bootstraps, first=state.weights)
 
     def observe(
         self, state: OnlineLambdaState, step: Transition, key: Array
     ) -> tuple[OnlineLambdaState, Info]:
         begins = state.episode.length == 0
         first = jax.tree.map(lambda x, y: jnp.where(begins, x, y), state.weights, state.first)
-        v_next = self._bootstrap(state, step)
+        v_next = self.bootstrap(state, step)
         bootstraps = state.bootstraps.push(v_next)
         state, info = super().observe(state, step, key)
         episode = state.episode
@@ -144,3 +139,11 @@ class OnlineLambdaReturn(EpisodicAgent[OnlineLambdaState]):
 
     def end_episode(self, state: OnlineLambdaState) -> OnlineLambdaState:
         return state.replace(episode=state.episode.cleared(), bootstraps=state.bootstraps.cleared())
+
+
+class OfflineSarsaLambda(OnPairs, OfflineLambdaReturn):
+    """The offline λ-return algorithm on action values (Sutton & Barto, 2018, equation 12.15)."""
+
+
+class OnlineSarsaLambda(OnPairs, OnlineLambdaReturn):
+    """The online λ-return algorithm on action values, whose weights `TrueOnlineSarsa` has."""

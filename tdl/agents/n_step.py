@@ -1,4 +1,4 @@
-"""n-step TD."""
+"""n-step TD and Sarsa."""
 
 from typing import Any, ClassVar
 
@@ -8,9 +8,8 @@ import numpy as np
 
 from tdl._jax.buffers import repeat
 from tdl._jax.indexing import row, with_row
-from tdl.agents.base import ValueAgent, ValueState, report, tick
 from tdl.core import Array, Info, Spec, Transition, checks, field, when
-from tdl.rules.weights import Point, Weights
+from tdl.rules import OnPairs, Point, ValueAgent, ValueState, Weights, td_info
 
 
 class NStepState(ValueState):
@@ -57,9 +56,12 @@ class NStepTD(ValueAgent[NStepState]):
         self._derive(slots=slots)
 
     def init(self, key: Array, spec: Spec) -> NStepState:
-        slots, point = min(self.slots, spec.time_limit or self.slots), self._blank_point(spec)
-        return NStepState(
-            **self._init(key, spec, trace=False),
+        slots, point = min(self.slots, spec.time_limit or self.slots), self.blank_point(spec)
+        return self.init_state(
+            NStepState,
+            key,
+            spec,
+            trace=False,
             points=jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), point),
             rewards=jnp.zeros(slots),
             discounts=jnp.zeros(slots),
@@ -68,24 +70,24 @@ class NStepTD(ValueAgent[NStepState]):
         )
 
     def observe(self, state: NStepState, step: Transition, key: Array) -> tuple[NStepState, Info]:
-        info = report(*self._td_error(state, step), self._alpha(state))
+        info = td_info(*self.td_error(state, step), self.step_size(state))
         slots = len(state.rewards)
         slot = jax.lax.rem(state.t, jnp.int32(slots))
         rewards, discounts = with_row((state.rewards, state.discounts), slot, (0, 1))
         # A visit is overwritten before its update only if n is beyond the ring. Make that show.
         reward = jnp.where((state.t >= slots) & (self.n > slots), jnp.nan, step.reward)
         state = state.replace(
-            points=with_row(state.points, slot, self._here(step)),
+            points=with_row(state.points, slot, self.here(step)),
             rewards=rewards + discounts * reward,
             discounts=discounts * step.discount,
             latest=jax.tree.map(
-                lambda x, y: jnp.asarray(x, y.dtype), self._there(step), state.latest
+                lambda x, y: jnp.asarray(x, y.dtype), self.there(step), state.latest
             ),
             t=jnp.where(state.t >= 2 * slots, state.t - slots, state.t) + 1,
         )
         tau = state.t - self.n
         weights = when(tau >= 0, lambda w: self._update_visit(state, tau, w), state.weights)
-        return state.replace(weights=weights, steps=tick(state.steps)), info
+        return state.advance(weights=weights), info
 
     def end_episode(self, state: NStepState) -> NStepState:
         """Update the last n − 1 visits, whose returns the episode's end has cut."""
@@ -102,4 +104,8 @@ class NStepTD(ValueAgent[NStepState]):
         slot = jax.lax.rem(jnp.int32(tau), jnp.int32(len(state.rewards)))
         point, rewards, discount = row((state.points, state.rewards, state.discounts), slot)
         target = rewards + discount * weights.read(state.latest)
-        return self._move(weights, self._alpha(state), point, target)
+        return self.move(weights, self.step_size(state), point, target)
+
+
+class NStepSarsa(OnPairs, NStepTD):
+    """n-step Sarsa (Sutton & Barto, 2018, sections 7.2 and 10.2)."""

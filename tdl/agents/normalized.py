@@ -5,13 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
-from tdl.agents.base import flag_field, tick
 from tdl.agents.wrappers import Wrapper, WrapperState
 from tdl.core import Array, Info, Record, Spec, Transition
 from tdl.core.sums import Sum
+from tdl.rules import flag_field, tick
 
 
-class Moments(NamedTuple):
+class RunningMoments(NamedTuple):
     """The running mean and variance of each entry, by Welford's method with compensated sums."""
 
     n: Array
@@ -19,16 +19,16 @@ class Moments(NamedTuple):
     squares: Sum  # Σ (x − mean)²
 
     @classmethod
-    def zero(cls, shape: tuple[int, ...] = ()) -> "Moments":
+    def zero(cls, shape: tuple[int, ...] = ()) -> "RunningMoments":
         return cls(jnp.int32(0), Sum.zero(shape), Sum.zero(shape))
 
-    def add(self, x: Array, wanted: Any = True) -> "Moments":
+    def add(self, x: Array, wanted: Any = True) -> "RunningMoments":
         """With one more sample, if it is `wanted`."""
         n, gap = jnp.where(wanted, tick(self.n), self.n), jnp.where(wanted, self.centred(x), 0)
         move, square = gap / jnp.maximum(n, 1), gap**2
         # Once the count can grow no more, old samples make room for new ones.
         old = jnp.where(wanted & (n == self.n), self.variance, 0)
-        return Moments(n, self.mean.add(move), self.squares.add(square - gap * move - old))
+        return RunningMoments(n, self.mean.add(move), self.squares.add(square - gap * move - old))
 
     def centred(self, x: Array) -> Array:
         return x - self.mean.total - self.mean.lost
@@ -47,8 +47,8 @@ class NormalizedState(WrapperState):
     trajectory: ClassVar[tuple[str, ...]] = ("starting", "reward_sum")
     real: ClassVar[tuple[str, ...]] = ("observations", "reward_sums")
 
-    observations: Moments | None
-    reward_sums: Moments | None
+    observations: RunningMoments | None
+    reward_sums: RunningMoments | None
     starting: Array  # whether the next observation begins an episode, and so is not yet counted
     reward_sum: Array  # u
 
@@ -80,8 +80,8 @@ class Normalized(Wrapper[NormalizedState]):
             spec = dataclasses.replace(spec, low=None, high=None)
         return NormalizedState(
             inner=self.agent.init(key, spec),
-            observations=Moments.zero(spec.obs_shape) if scaled else None,
-            reward_sums=Moments.zero() if self.rewards else None,
+            observations=RunningMoments.zero(spec.obs_shape) if scaled else None,
+            reward_sums=RunningMoments.zero() if self.rewards else None,
             starting=jnp.bool_(True),
             reward_sum=jnp.zeros(()),
         )
@@ -126,7 +126,9 @@ class Normalized(Wrapper[NormalizedState]):
         return _see(state.observations, obs, self.needs_next_action or state.starting)[1]
 
 
-def _see(moments: Moments | None, obs: Array, new: Any) -> tuple[Moments | None, Array]:
+def _see(
+    moments: RunningMoments | None, obs: Array, new: Any
+) -> tuple[RunningMoments | None, Array]:
     """The statistics, with `obs` counted if it is `new`, and `obs` scaled by them."""
     if moments is None:
         return None, obs
@@ -134,5 +136,5 @@ def _see(moments: Moments | None, obs: Array, new: Any) -> tuple[Moments | None,
     return moments, moments.centred(obs) / moments.scale
 
 
-def _unit(reward_sums: Moments | None) -> Any:
+def _unit(reward_sums: RunningMoments | None) -> Any:
     return 1 if reward_sums is None else reward_sums.scale

@@ -1,81 +1,25 @@
-"""Learning about a target policy π from the actions of a behaviour policy b.
+"""Learning about a target policy π from the actions of a behaviour policy b."""
 
-An agent's `policy` is b, and its `target_policy` is π. The ratio ρ_t = π(A_t | S_t) / b(A_t | S_t)
-takes b from the step's `behaviour_prob`, so logged steps need no model of what chose them.
-"""
-
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 
-from tdl import traces
-from tdl.agents.base import ValueAgent, ValueState, alpha_field, fade, lam_field, report, tick
-from tdl.agents.control import ExpectedSarsaLambda
-from tdl.agents.td_lambda import TDLambda
-from tdl.core import Array, Info, Scalar, Spec, Target, Transition, all_finite, checks, field
+from tdl.agents.base import OffPolicy
+from tdl.agents.td_lambda import ExpectedSarsaLambda, TDLambda
+from tdl.core import Array, Info, Spec, Transition, all_finite, checks, field
 from tdl.core.sums import Residual
 from tdl.gradients import Dense, add
-from tdl.policies import Fixed, Policy
-from tdl.rules.weights import Weights
-from tdl.schedules import evaluate
-
-
-class OffPolicy(ValueAgent[Any]):
-    """Gives a `ValueAgent` a second policy, whose values it learns.
-
-    Attributes:
-        target_policy: π. None is `policy`, which for logged steps need not be what chose them.
-    """
-
-    needs_behaviour_prob: ClassVar[bool] = True
-
-    target_policy: Policy | None = field(
-        default=None, check=checks.optional(checks.instance(Policy, "tdl.Fixed(probabilities)"))
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.action_values:
-            if self._pi.uses_values:
-                raise ValueError(
-                    f"{type(self).__name__} learns state values, so its target_policy must be Fixed"
-                )
-            _check_coverage(self._pi, self.policy)
-
-    @property
-    def target(self) -> Target | None:
-        target = self._pi.target
-        known = isinstance(self.policy, Fixed) and self.policy.draw is None
-        return target.replace(behaviour=self.policy) if target and known else target
-
-    @property
-    def _pi(self) -> Policy:
-        return self.target_policy or self.policy
-
-    def _init(self, key: Array, spec: Spec, *, trace: bool) -> dict[str, Any]:
-        self._pi.check(spec)
-        return super()._init(key, spec, trace=trace)
-
-    def _target_probability(self, state: ValueState, step: Transition) -> Array:
-        """π(A_t | S_t)."""
-        q, action = self.predict(state, step.obs), step.need("action", self)
-        return self._pi.probability(state.spec, step.obs, q, state.steps, action)
-
-    def _ratio(self, state: ValueState, step: Transition) -> Array:
-        """ρ_t."""
-        return self._target_probability(state, step) / step.need("behaviour_prob", self)
-
-
-def _check_coverage(*policies: Policy) -> None:
-    """Ratios cannot make up for an action that π takes and b never does."""
-    pi, b = tables = [getattr(policy, "pi", None) for policy in policies]
-    if not all(isinstance(x, np.ndarray) for x in tables):
-        return
-    if all(m == n for m, n in zip(pi.shape[::-1], b.shape[::-1], strict=False)):  # type: ignore[union-attr]
-        for *state, action in np.argwhere((pi > 0) & (b == 0))[:1]:  # type: ignore[operator]
-            where = f" in state {state[0]}" if state else ""
-            raise ValueError(f"target_policy takes action {action}{where}, but policy never does")
+from tdl.rules import (
+    ScalarOrFunction,
+    ScalarOrSchedule,
+    ValueState,
+    Weights,
+    alpha_field,
+    decay_factor,
+    evaluate,
+    lam_field,
+    td_info,
+)
 
 
 class OffPolicyTD(OffPolicy, TDLambda):
@@ -85,13 +29,8 @@ class OffPolicyTD(OffPolicy, TDLambda):
     w ← w + α δ_t z_t
     """
 
-    def update(self, state: ValueState, step: Transition, key: Array) -> tuple[ValueState, Info]:
-        (delta, v), weights = self._td_error(state, step), state.weights
-        weights = weights.mark(weights.gradient(self._here(step)), traces.KINDS[self.trace])
-        weights = weights.decay(self._ratio(state, step))
-        weights, alpha = weights.step(self.optimizer, self._alpha(state), delta)
-        weights = weights.decay(fade(step, self.lam))
-        return state.replace(weights=weights, steps=tick(state.steps)), report(delta, v, alpha)
+    def marked(self, state: ValueState, step: Transition) -> Weights:
+        return super().marked(state, step).decay(self.ratio(state, step))
 
 
 class GTDState(ValueState):
@@ -117,32 +56,39 @@ class GTDLambda(OffPolicy):
 
     weighs_both: ClassVar[bool] = False
 
-    lam: Scalar | Any = lam_field()
-    correction_alpha: Scalar | Any = alpha_field()
+    lam: ScalarOrFunction = lam_field()
+    correction_alpha: ScalarOrSchedule = alpha_field()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._need_linear("its correction assumes constant gradients; for a network, see QRCLambda")
-        self._need_sgd()
+        self.require_linear(
+            "its correction assumes constant gradients; for a network, see QRCLambda"
+        )
+        self.require_sgd()
 
     def init(self, key: Array, spec: Spec) -> GTDState:
-        fields = self._init(key, spec, trace=True)
-        h = jnp.zeros_like(fields["weights"].w)
-        return GTDState(**fields, h=h, residual=Residual.of(h, self.correction_alpha))
+        state = self.init_state(GTDState, key, spec, h=None)
+        h = jnp.zeros_like(state.weights.w)
+        return state.replace(h=h, residual=Residual.of(h, self.correction_alpha))
 
     def update(self, state: GTDState, step: Transition, key: Array) -> tuple[GTDState, Info]:
-        (delta, v), rho = self._td_error(state, step), self._ratio(state, step)
-        weights, h = state.weights, state.h
-        alpha, beta = self._alpha(state), evaluate(self.correction_alpha, state.steps)
-        x, x_next = weights.gradient(self._here(step)), weights.gradient(self._there(step))
-        weights = weights.mark(x).decay(rho)
-        z, decay = Dense(tree=weights.z), fade(step, self.lam)
+        (delta, v), rho = self.td_error(state, step), self.ratio(state, step)
+        alpha, beta = self.step_size(state), evaluate(self.correction_alpha, state.steps)
+        gamma, gamma_lam = step.discount, decay_factor(step, self.lam)
+        x, x_next = map(state.weights.gradient, (self.here(step), self.there(step)))
+
+        weights = state.weights.mark(x).decay(rho)
+        z = Dense(tree=weights.z)
+
+        correction = (gamma_lam - gamma) * z.dot(state.h)  # −γ (1 − λ) zᵀh
         weights, _ = weights.step(self.optimizer, alpha, delta)
-        weights, _ = weights.step(self.optimizer, alpha, (decay - step.discount) * z.dot(h), x_next)
-        halfway = add(h, state.residual, beta * delta, z)
-        h, residual = add(*halfway, -beta * (rho if self.weighs_both else 1) * x.dot(h), x)
-        state = state.replace(weights=weights.decay(decay), h=h, residual=residual)
-        return state.replace(steps=tick(state.steps)), report(delta, v, alpha)
+        weights, _ = weights.step(self.optimizer, alpha, correction, along=x_next)
+
+        h, residual = add(state.h, state.residual, beta * delta, z)
+        h, residual = add(h, residual, -beta * (rho if self.weighs_both else 1) * x.dot(state.h), x)
+
+        state = state.advance(weights=weights.decay(gamma_lam), h=h, residual=residual)
+        return state, td_info(delta, v, alpha)
 
     def is_finite(self, state: GTDState, obs: Array) -> Array:
         return all_finite((state.weights.w, state.h))
@@ -159,7 +105,7 @@ class TDC(GTDLambda):
 
     weighs_both: ClassVar[bool] = True
 
-    lam: Scalar | Any = lam_field(0.0)
+    lam: ScalarOrFunction = lam_field(0.0)
 
 
 class EmphaticState(ValueState):
@@ -183,27 +129,25 @@ class EmphaticTD(OffPolicy):
         interest: I, or a function of the observation.
     """
 
-    lam: Scalar | Any = lam_field()
-    interest: Scalar | Any = field(default=1.0, check=checks.or_function(checks.non_negative))
+    lam: ScalarOrFunction = lam_field()
+    interest: ScalarOrFunction = field(default=1.0, check=checks.or_function(checks.non_negative))
 
     def init(self, key: Array, spec: Spec) -> EmphaticState:
-        return EmphaticState(**self._init(key, spec, trace=True), followon=jnp.zeros(()))
+        return self.init_state(EmphaticState, key, spec, followon=jnp.zeros(()))
 
     def update(
         self, state: EmphaticState, step: Transition, key: Array
     ) -> tuple[EmphaticState, Info]:
-        (delta, v), rho = self._td_error(state, step), self._ratio(state, step)
+        (delta, v), rho = self.td_error(state, step), self.ratio(state, step)
         lam, interest = evaluate(self.lam, step.obs), evaluate(self.interest, step.obs)
         followon = state.followon + interest
         emphasis = lam * interest + (1 - lam) * followon
-        x = state.weights.gradient(self._here(step))
+        x = state.weights.gradient(self.here(step))
         weights = state.weights.mark(x, lambda z, x: x.add_to(z, emphasis)).decay(rho)
-        weights, alpha = weights.step(self.optimizer, self._alpha(state), delta)
-        return state.replace(
-            weights=weights.decay(fade(step, self.lam)),
-            followon=rho * fade(step, 1) * followon,
-            steps=tick(state.steps),
-        ), report(delta, v, alpha)
+        weights, alpha = weights.step(self.optimizer, self.step_size(state), delta)
+        weights = weights.decay(decay_factor(step, self.lam))
+        state = state.advance(weights=weights, followon=rho * decay_factor(step, 1) * followon)
+        return state, td_info(delta, v, alpha)
 
 
 class OffPolicySarsaLambda(OffPolicy, ExpectedSarsaLambda):
@@ -214,18 +158,18 @@ class OffPolicySarsaLambda(OffPolicy, ExpectedSarsaLambda):
     w ← w + α δ_t z_t
     """
 
-    def _bootstrap(self, state: ValueState, step: Transition) -> Array:
-        return self._expectation(self._pi, state, step.next_obs)
+    def bootstrap(self, state: ValueState, step: Transition) -> Array:
+        return self.expected_value(self._pi, state, step.next_obs)
 
-    def _cut(self, state: ValueState, step: Transition) -> Weights:
-        return state.weights.decay(self._ratio(state, step))
+    def trace_coefficient(self, state: ValueState, step: Transition) -> Array:
+        return self.ratio(state, step)
 
 
 class Retrace(OffPolicySarsaLambda):
     """Retrace(λ) (Munos et al., 2016): `OffPolicySarsaLambda` with c_t = min(1, ρ_t)."""
 
-    def _cut(self, state: ValueState, step: Transition) -> Weights:
-        return state.weights.decay(jnp.minimum(1, self._ratio(state, step)))
+    def trace_coefficient(self, state: ValueState, step: Transition) -> Array:
+        return jnp.minimum(1, self.ratio(state, step))
 
 
 class TreeBackup(OffPolicySarsaLambda):
@@ -236,5 +180,5 @@ class TreeBackup(OffPolicySarsaLambda):
 
     needs_behaviour_prob: ClassVar[bool] = False
 
-    def _cut(self, state: ValueState, step: Transition) -> Weights:
-        return state.weights.decay(self._target_probability(state, step))
+    def trace_coefficient(self, state: ValueState, step: Transition) -> Array:
+        return self.target_probability(state, step)

@@ -5,13 +5,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from tdl.agents.base import ValueState, alpha_field, report, tick
-from tdl.agents.control import QLambda
+from tdl.agents.td_lambda import QLambda
 from tdl.core import Array, Info, Scalar, Spec, Transition, all_finite, checks, field
 from tdl.core.sums import Residual
-from tdl.gradients import Dense
-from tdl.rules.weights import Point, Weights
-from tdl.schedules import evaluate
+from tdl.gradients import Dense, weighted_sum
+from tdl.rules import (
+    Point,
+    ScalarOrSchedule,
+    ValueState,
+    Weights,
+    alpha_field,
+    evaluate,
+    td_info,
+)
 
 
 class QRCState(ValueState):
@@ -36,7 +42,7 @@ class QRCLambda(QLambda):
         beta: β, which pulls θ towards 0. With 0 this is QC(λ).
     """
 
-    correction_alpha: Scalar | Any = alpha_field(0.01)
+    correction_alpha: ScalarOrSchedule = alpha_field(0.01)
     beta: Scalar = field(default=1.0, check=checks.non_negative)
 
     def __post_init__(self) -> None:
@@ -44,42 +50,42 @@ class QRCLambda(QLambda):
         checks.one_of("accumulating")("QRCLambda's trace", self.trace)
 
     def init(self, key: Array, spec: Spec) -> QRCState:
-        fields = self._init(key, spec, trace=False)
+        state: Any = self.init_state(
+            QRCState, key, spec, trace=False, correction=None, z_h=jnp.zeros(())
+        )
         # A linear h has q's features, whereas a network has first weights of its own.
-        own = key if self.value.linear else jax.random.fold_in(key, 1)
-        h = self._init(own, spec, trace=False)["weights"]
-        if self.value.linear:
-            h = h.replace(w=jnp.zeros_like(h.w))
-        h = h.replace(residual=Residual.of(h.w, self.correction_alpha))
+        h = self.init_weights(
+            key if self.value.linear else jax.random.fold_in(key, 1), spec, trace=False
+        )
         # Every update touches all the weights, so the traces are plain arrays, never lazy ones.
-        z = jax.tree.map(jnp.zeros_like, h.w)
-        fields["weights"] = fields["weights"].replace(z=z)
-        return QRCState(**fields, correction=h.replace(z=z), z_h=jnp.zeros(()))
+        zeros = jax.tree.map(jnp.zeros_like, h.w)
+        residual = Residual.of(h.w, self.correction_alpha)
+        h = h.replace(w=zeros if self.value.linear else h.w, z=zeros, residual=residual)
+        return state.replace(weights=state.weights.replace(z=zeros), correction=h)
 
     def update(self, state: QRCState, step: Transition, key: Array) -> tuple[QRCState, Info]:  # type: ignore[override]
-        delta, q = self._td_error(state, step)
-        here, kept = self._here(step), self._kept(state, step)
-        main, second = state.weights, state.correction
+        (delta, q), here = self.td_error(state, step), self.here(step)
         best = Point(step.next_obs, self.predict(state, step.next_obs).argmax())
-        h, grad_q, grad_h = second.read(here), main.gradient(here), second.gradient(here)
-        main, second = main.decay(kept).mark(grad_q), second.decay(kept).mark(grad_h)
-        z_h = kept * state.z_h + h
+        w, theta = state.weights, state.correction
+        h, grad_h = theta.read(here), theta.gradient(here)
+        grad_q, grad_q_next = w.gradient(here), w.gradient(best)
 
-        dw = grad_q.add_to(jax.tree.map(lambda z: delta * z, main.z), z_h - h)
-        dw = main.gradient(best).add_to(dw, -z_h * step.discount)
-        dtheta = jax.tree.map(lambda z, theta: delta * z - self.beta * theta, second.z, second.w)
-        dtheta = grad_h.add_to(dtheta, -h)
+        c = self.trace_coefficient(state, step)
+        w, theta = w.decay(c).mark(grad_q), theta.decay(c).mark(grad_h)
+        z_w, z_theta, z_h = Dense(tree=w.z), Dense(tree=theta.z), c * state.z_h + h
+
+        # With ∇δ = γ ∇q′ − ∇q, the terms in ∇q are gathered.
+        dw = weighted_sum((delta, z_w), (z_h - h, grad_q), (-z_h * step.discount, grad_q_next))
+        dtheta = weighted_sum((delta, z_theta), (-self.beta, Dense(tree=theta.w)), (-h, grad_h))
         one, alpha_h = jnp.ones(()), evaluate(self.correction_alpha, state.steps)
-        main, alpha = main.step(self.optimizer, self._alpha(state), one, Dense(tree=dw))
-        second, _ = second.step(self.optimizer, alpha_h, one, Dense(tree=dtheta))
+        w, alpha = w.step(self.optimizer, self.step_size(state), one, along=dw)
+        theta, _ = theta.step(self.optimizer, alpha_h, one, along=dtheta)
 
-        decay = self._fade(state, step)
-        return state.replace(
-            weights=main.decay(decay),
-            correction=second.decay(decay),
-            z_h=decay * z_h,
-            steps=tick(state.steps),
-        ), report(delta, q, alpha)
+        decay = self.decay_factor(state, step)
+        state = state.advance(
+            weights=w.decay(decay), correction=theta.decay(decay), z_h=decay * z_h
+        )
+        return state, td_info(delta, q, alpha)
 
     def is_finite(self, state: QRCState, obs: Array) -> Array:  # type: ignore[override]
         return all_finite((state.weights.w, state.correction.w))

@@ -6,11 +6,17 @@ import jax.numpy as jnp
 
 from tdl._jax.buffers import Buffer, repeat
 from tdl.agents.actors import Actor, ActorState, state_value, td_error
-from tdl.agents.base import alpha_field, flag_field, report, tick
 from tdl.agents.episodic import Visit, episode_capacity, returns_to_go
-from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
-from tdl.rules.weights import Point, Weights
-from tdl.schedules import evaluate
+from tdl.core import Array, Info, Spec, Transition, checks, field
+from tdl.rules import (
+    Point,
+    ScalarOrSchedule,
+    Weights,
+    alpha_field,
+    evaluate,
+    flag_field,
+    td_info,
+)
 
 
 class ReinforceState(ActorState):
@@ -40,7 +46,7 @@ class Reinforce(Actor[ReinforceState]):
     needs_episode_ends: ClassVar[bool] = True
 
     baseline: bool = flag_field(False)
-    baseline_alpha: Scalar | Any = alpha_field(0.1)
+    baseline_alpha: ScalarOrSchedule = alpha_field(0.1)
     discounted: bool = flag_field(True)
     capacity: int | None = field(default=None, static=True, check=checks.optional(checks.count))
 
@@ -52,18 +58,24 @@ class Reinforce(Actor[ReinforceState]):
         obs, zero = spec.blank_obs(), jnp.zeros(())
         visit = Visit(Point(obs, spec.blank_action()), zero, zero, Point(obs))
         critic = self.optimizer if self.baseline else None
-        return ReinforceState(
-            **self._init(key, spec, critic, trace=False, critic_alpha=self.baseline_alpha),
-            episode=Buffer.empty(episode_capacity(self.capacity, spec), visit),
+        episode = Buffer.empty(episode_capacity(self.capacity, spec), visit)
+        return self.init_state(
+            ReinforceState,
+            key,
+            spec,
+            critic,
+            trace=False,
+            critic_alpha=self.baseline_alpha,
+            episode=episode,
         )
 
     def observe(
         self, state: ReinforceState, step: Transition, key: Array
     ) -> tuple[ReinforceState, Info]:
-        info = report(*td_error(state.critic, step), evaluate(self.alpha, state.steps))
+        info = td_info(*td_error(state.critic, step), evaluate(self.alpha, state.steps))
         here = Point(step.obs, step.need("action", self))
         visit = Visit(here, step.reward, step.discount, Point(step.next_obs))
-        return state.replace(episode=state.episode.push(visit), steps=tick(state.steps)), info
+        return state.advance(episode=state.episode.push(visit)), info
 
     def owes_episode_work(self, state: ReinforceState) -> Array:
         return state.episode.length > 0
@@ -85,7 +97,7 @@ class Reinforce(Actor[ReinforceState]):
             if critic is not None:
                 x = critic.gradient(Point(visit.here.obs))
                 critic, _ = critic.step(self.optimizer, baseline_alpha, delta, along=x)
-            g = self._score(state.replace(actor=actor), visit.here, delta, gamma_t)
+            g = self.score(state.replace(actor=actor), visit.here, delta, gamma_t)
             actor, _ = actor.step(self.optimizer, alpha, delta, along=g)
             return actor, critic, gamma_t * visit.discount if self.discounted else gamma_t
 

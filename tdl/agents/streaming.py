@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 from tdl import schedules
 from tdl.agents.actors import ActorCritic, ActorCriticState
-from tdl.agents.control import QLambda, SarsaLambda
 from tdl.agents.normalized import Normalized
 from tdl.agents.qrc import QRCLambda
-from tdl.agents.td_lambda import TDLambda
+from tdl.agents.td_lambda import QLambda, SarsaLambda, TDLambda
 from tdl.core import Agent, Array, Info, Scalar, Spec, Struct, Transition, checks, field
 from tdl.networks import MLP, Network
 from tdl.optimizers import ObGD, Optimizer, RunningMax

@@ -1,13 +1,24 @@
-"""The backward view: TD(λ) and true online TD(λ)."""
+"""The backward view: TD(λ), and the rules for action values that differ from it by a term."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 
 from tdl import traces
-from tdl.agents.base import ValueAgent, ValueState, fade, lam_field, report, tick
-from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
-from tdl.rules.weights import Weights
+from tdl._jax.indexing import take
+from tdl.core import Array, Info, Scalar, Target, Transition, checks, field
+from tdl.policies import Policy, greedy
+from tdl.rules import (
+    OnPairs,
+    Point,
+    ScalarOrFunction,
+    ValueAgent,
+    ValueState,
+    Weights,
+    decay_factor,
+    lam_field,
+    td_info,
+)
 
 
 class TDLambda(ValueAgent[ValueState]):
@@ -22,77 +33,105 @@ class TDLambda(ValueAgent[ValueState]):
         trace: "accumulating" or "replacing", and for action values "clearing". See `tdl.traces`.
     """
 
-    lam: Scalar | Any = lam_field()
+    lam: ScalarOrFunction = lam_field()
     trace: str = field(default="accumulating", static=True, check=checks.one_of(*traces.KINDS))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.trace != "accumulating":
-            self._need_linear(f"a {self.trace} trace is defined by the features that are active")
+            self.require_linear(f"a {self.trace} trace is defined by the features that are active")
         if self.trace == "clearing" and not self.action_values:
             raise ValueError("a clearing trace clears other actions, so it needs action values")
 
-    def init(self, key: Array, spec: Spec) -> ValueState:
-        return ValueState(**self._init(key, spec, trace=True))
-
     def update(self, state: ValueState, step: Transition, key: Array) -> tuple[ValueState, Info]:
-        delta, v = self._td_error(state, step)
-        weights = self._cut(state, step)
-        weights = weights.mark(weights.gradient(self._here(step)), traces.KINDS[self.trace])
-        weights, alpha = weights.step(self.optimizer, self._alpha(state), delta)
-        weights = weights.decay(self._fade(state, step))
-        return state.replace(weights=weights, steps=tick(state.steps)), report(delta, v, alpha)
+        delta, v = self.td_error(state, step)
+        weights = self.marked(state, step)
+        weights, alpha = weights.step(self.optimizer, self.step_size(state), delta)
+        weights = weights.decay(self.decay_factor(state, step))
+        return state.advance(weights=weights), td_info(delta, v, alpha)
 
-    def _cut(self, state: ValueState, step: Transition) -> Weights:
-        """The weights, with as much of the trace as A_t lets through. On-policy that is all."""
-        return state.weights
+    def marked(self, state: ValueState, step: Transition) -> Weights:
+        """The weights with this step's trace: z ← c_t z + ∇v(S_t)."""
+        weights = state.weights.decay(self.trace_coefficient(state, step))
+        return weights.mark(weights.gradient(self.here(step)), traces.KINDS[self.trace])
 
-    def _fade(self, state: ValueState, step: Transition) -> Array:
+    def trace_coefficient(self, state: ValueState, step: Transition) -> Scalar:
+        """c_t, the share of the earlier trace that A_t lets through. On-policy it is 1."""
+        return 1
+
+    def decay_factor(self, state: ValueState, step: Transition) -> Array:
         """The share of the trace that outlasts the step."""
-        return fade(step, self.lam)
+        return decay_factor(step, self.lam)
 
 
-class TrueOnlineState(ValueState):
-    trajectory: ClassVar[tuple[str, ...]] = ("v_old",)
+class SarsaLambda(OnPairs, TDLambda):
+    """Sarsa(λ) (Sutton & Barto, 2018, section 12.7). λ = 0 is Sarsa.
 
-    v_old: Array  # v(S_t) under the weights that the previous step began with
+        δ_t = R_{t+1} + γ_{t+1} q(S_{t+1}, A_{t+1}) − q(S_t, A_t)
+        z_t = γ_t λ_t z_{t−1} + ∇q(S_t, A_t)
+        w ← w + α δ_t z_t
 
-
-class TrueOnlineTD(ValueAgent[TrueOnlineState]):
-    """True online TD(λ) (Sutton & Barto, 2018, section 12.5), for linear functions.
-
-    It has the weights of the online λ-return algorithm after every step, at O(d) a step.
-
-        z_t = γ_t λ_t z_{t−1} + α_t (1 − γ_t λ_t z_{t−1}ᵀx_t) x_t
-        w ← w + (δ_t + V − V_old) z_t − α_t (V − V_old) x_t
-
-    The book's trace is this one divided by α. This form stays exact when α follows a schedule.
-
-    Attributes:
-        lam: λ, or a function of the observation.
+    `trace` is "accumulating", "replacing", or "clearing", which also zeroes the other actions'.
     """
 
-    lam: Scalar | Any = lam_field()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._need_linear("its dutch trace matches the λ-return only if gradients are constant")
-        self._need_sgd()
+class ExpectedSarsaLambda(SarsaLambda):
+    """On-policy Expected Sarsa(λ) (Sutton & Barto, 2018, section 12.9, with ρ = 1).
 
-    def init(self, key: Array, spec: Spec) -> TrueOnlineState:
-        return TrueOnlineState(**self._init(key, spec, trace=True), v_old=jnp.zeros(()))
+        δ_t = R_{t+1} + γ_{t+1} Σ_a π(a | S_{t+1}) q(S_{t+1}, a) − q(S_t, A_t)
 
-    def update(
-        self, state: TrueOnlineState, step: Transition, key: Array
-    ) -> tuple[TrueOnlineState, Info]:
-        alpha, weights = self._alpha(state), state.weights
-        delta, v = self._td_error(state, step)
-        v_next = self._bootstrap(state, step)
-        x = weights.gradient(self._here(step))
-        weights = weights.mark(x, traces.dutch, alpha)
-        weights, _ = weights.step(self.optimizer, alpha, state.v_old - v, along=x)
-        weights, _ = weights.step(self.optimizer, 1, delta + v - state.v_old)
-        weights = weights.decay(fade(step, self.lam))
-        v_old = jnp.where(step.last, 0, v_next)
-        state = state.replace(weights=weights, v_old=v_old, steps=tick(state.steps))
-        return state, report(delta, v, alpha)
+    The trace is Sarsa(λ)'s.
+    """
+
+    needs_next_action: ClassVar[bool] = False
+
+    def bootstrap(self, state: ValueState, step: Transition) -> Array:
+        return self.expected_value(self.policy, state, step.next_obs)
+
+    def expected_value(self, pi: Policy, state: ValueState, obs: Array) -> Array:
+        """Σ_a π(a | obs) q(obs, a)."""
+        q = self.predict(state, obs)
+        return jnp.sum(pi.probabilities(state.spec, obs, q, state.steps) * q)
+
+
+class QLambda(SarsaLambda):
+    """Watkins's Q(λ) (Sutton & Barto, 2018, section 12.10). λ = 0 is Q-learning.
+
+        δ_t = R_{t+1} + γ_{t+1} max_a q(S_{t+1}, a) − q(S_t, A_t)
+        z_t = γ_t λ_t z_{t−1} + ∇q(S_t, A_t) if A_t is greedy or tied, and otherwise ∇q(S_t, A_t)
+
+    It estimates q_* whatever its policy, which only decides how it behaves.
+
+    Attributes:
+        cut: When exploring clears the trace. "watkins" is as above. "ahead" is the same, but with
+            A_t chosen and judged before the previous update. "late" clears it only after the update
+            on A_t, as the 2024 streaming code does, so that this error reaches earlier pairs.
+    """
+
+    cut: str = field(
+        default="watkins", static=True, check=checks.one_of("watkins", "ahead", "late")
+    )
+
+    @property
+    def needs_next_action(self) -> bool:  # type: ignore[override]
+        return self.cut == "ahead"
+
+    @property
+    def target(self) -> Target:
+        return Target(optimal=True)
+
+    def bootstrap(self, state: ValueState, step: Transition) -> Array:
+        return self.predict(state, step.next_obs).max()
+
+    def trace_coefficient(self, state: ValueState, step: Transition) -> Scalar:
+        return self.is_greedy(state, self.here(step)) if self.cut == "watkins" else 1
+
+    def decay_factor(self, state: ValueState, step: Transition) -> Array:
+        if self.cut == "watkins":
+            return super().decay_factor(state, step)
+        judged = self.there(step) if self.cut == "ahead" else self.here(step)
+        return super().decay_factor(state, step) * self.is_greedy(state, judged)
+
+    def is_greedy(self, state: ValueState, at: Point) -> Array:
+        """Whether the action has the highest value, or ties for it."""
+        return take(greedy(self.predict(state, at.obs)), at.action)

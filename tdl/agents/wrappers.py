@@ -1,6 +1,6 @@
 """What an agent that is built around another has in common with it."""
 
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 
@@ -8,6 +8,10 @@ from tdl.core import Agent, Array, Info, Spec, Struct, Target, Transition, Tree,
 
 
 class WrapperState(Struct):
+    """The state of a `Wrapper`. A subclass adds the wrapper's own fields."""
+
+    wraps: ClassVar[str] = "inner"
+
     inner: Any  # the wrapped agent's state
 
     @property
@@ -15,21 +19,26 @@ class WrapperState(Struct):
         return self.inner.spec
 
 
-State = TypeVar("State", bound=WrapperState)
+State = TypeVar("State", bound=Struct)
 
 
 class Wrapper(Agent[State], Generic[State]):
     """An agent around `agent`, whose settings it takes as its own: "lam" is "agent.lam".
 
     Each method passes the call on, so a subclass defines only those that it changes. Its state is
-    a `WrapperState`, or any `Struct` whose field `inner` is the state of `agent`.
+    a `WrapperState`, or another `Struct` whose class attribute `wraps` names the field that holds
+    the state of `agent`.
     """
 
     agent: Agent[Any] = field(kw_only=False, check=checks.instance(Agent, "tdl.TDLambda()"))
 
     def inner(self, state: State) -> Any:
         """The state of `agent`."""
-        return state.inner
+        return getattr(state, _wraps(state))
+
+    def with_inner(self, state: State, inner: Any) -> State:
+        """`state`, with another state of `agent`."""
+        return state.replace(**{_wraps(state): inner})
 
     def init(self, key: Array, spec: Spec) -> Any:
         return WrapperState(inner=self.agent.init(key, spec))
@@ -50,10 +59,10 @@ class Wrapper(Agent[State], Generic[State]):
         if type(self).update is not Agent.update:
             return self.update(state, step, key)
         inner, info = self.agent.observe(self.inner(state), step, key)
-        return state.replace(inner=inner), info
+        return self.with_inner(state, inner), info
 
     def end_episode(self, state: State) -> State:
-        return state.replace(inner=self.agent.end_episode(self.inner(state)))
+        return self.with_inner(state, self.agent.end_episode(self.inner(state)))
 
     def owes_episode_work(self, state: State) -> Any:
         return self.agent.owes_episode_work(self.inner(state))
@@ -98,6 +107,10 @@ class Wrapper(Agent[State], Generic[State]):
         return self.agent.target
 
 
+def _wraps(state: Tree) -> str:
+    return getattr(type(state), "wraps", "inner")
+
+
 def declares_trajectory(state: Tree) -> bool:
     """Whether `graft` can be trusted to find all of a state's trajectory.
 
@@ -107,6 +120,7 @@ def declares_trajectory(state: Tree) -> bool:
     def has(node: Any, part: str = "trajectory") -> bool:
         return isinstance(getattr(type(node), part, None), tuple)
 
-    if isinstance(state, WrapperState):
-        return declares_trajectory(state.inner)
+    if hasattr(type(state), "wraps"):
+        inner = getattr(state, state.wraps)
+        return inner is None or declares_trajectory(inner)
     return has(state) or (has(state, "real") and any(map(has, jax.tree.leaves(state, has))))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tdl.core import Agent, Env, checks, guards
 from tdl.core.wording import describe
+from tdl.rules.fields import lams
 
 
 def check_pair(agent: Any, env: Any) -> None:
@@ -22,14 +23,14 @@ def check_pair(agent: Any, env: Any) -> None:
 
 def check_lam(agent: Agent[Any], env: Env[Any]) -> None:
     """Check each λ that is a function, wherever a model says that an episode goes on."""
-    functions = {k: x for k, x in agent.settings().items() if k.endswith("lam") and callable(x)}
+    functions = [(name, lam) for name, lam in lams(agent) if callable(lam)]
     if not functions or not env.has_model or env.is_random or checks.is_traced(env):
         return
     with jax.ensure_compile_time_eval():
         model = env.model()
         assert model is not None
         states = np.flatnonzero(~model.terminal)
-        for name, lam in functions.items():
+        for name, lam in functions:
             values = jax.vmap(lam)(jnp.asarray(states))
             if checks.is_traced(values) or np.shape(values) != states.shape:
                 continue

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tdl._jax.buffers import repeat_while
 from tdl._jax.indexing import row
-from tdl.core import Array, Transition, checks, logs
-from tdl.planning.models.base import Model, ModelState, distance
+from tdl.core import Array, Transition, Tree, checks, logs
+from tdl.planning.models.base import Model, ModelState, distance, imagined
 from tdl.planning.models.environments import observations
 from tdl.policies import Fixed
 
@@ -27,6 +28,38 @@ class Rollouts(NamedTuple):
         if value is None:
             return total
         return total + weights[-1] * jax.vmap(value)(self.steps.next_obs[-1])
+
+
+def unroll(
+    model: Model,
+    state: ModelState,
+    choose: Callable[[Array, Array, Tree], tuple[Array, Array]],
+    visit: Callable[[Array, Transition, Tree], tuple[Transition, Tree]],
+    obs: Array,
+    x: Tree,
+    extent: int | Callable[[Array, Tree], Any],
+) -> Tree:
+    """Follow the model from `obs`, carrying x. A batch of observations shares each step's key.
+
+    Args:
+        choose: (t, S_t, x) -> A_t, and the key for the model's sample.
+        visit: (t, step, x) -> the step, which it may amend, and the next x.
+        extent: A number of steps, which are returned, time first. Or a function (t, x) -> whether
+            to go on, and then the last x is returned.
+    """
+    batched = obs.ndim > len(state.spec.obs_shape)
+    sample = jax.vmap(model.sample, (None, 0, 0, None)) if batched else model.sample
+
+    def advance(carry: tuple[Array, Array, Tree], _: None = None) -> tuple[Any, Transition]:
+        t, obs, x = carry
+        action, key = choose(t, obs, x)
+        step, x = visit(t, imagined(obs, action, sample(state, obs, action, key)), x)
+        return (t + 1, step.next_obs, x), step
+
+    first = jnp.int32(0), obs, x
+    if callable(extent):
+        return repeat_while(lambda c: extent(c[0], c[2]), lambda c: advance(c)[0], first)[2]
+    return lax.scan(advance, first, length=extent)[1]
 
 
 def rollout(
@@ -69,23 +102,23 @@ def rollout(
             return policy.sample(spec, obs, jnp.zeros(()), jnp.int32(0), key)
         return policy(obs, key)
 
-    def trajectory(start: Array, key: Array) -> Rollouts:
-        def step(carry: tuple[Array, Array], t: Array) -> tuple[Any, Rollouts]:
-            (obs, valid), keys = carry, jax.random.split(jax.random.fold_in(key, t))
-            action = act(obs, keys[0])
-            then = model.sample(state, obs, action, keys[1])
-            reward = jnp.where(horizon > length, jnp.nan, then.reward)  # A short capacity shows.
-            imagined = Transition(
-                obs=obs,
-                action=action,
-                reward=jnp.where(valid, reward, 0),
-                discount=jnp.where(valid, then.discount, 0),
-                next_obs=jnp.where(valid, then.obs, obs),
-                last=~valid | then.terminal | (t + 1 >= horizon),
-            )
-            return (imagined.next_obs, ~imagined.last), Rollouts(imagined, valid)
+    def visit(t: Array, step: Transition, valid: Array) -> tuple[Transition, Array]:
+        reward = jnp.where(horizon > length, jnp.nan, step.reward)  # A short capacity shows.
+        step = step.replace(
+            reward=jnp.where(valid, reward, 0),
+            discount=jnp.where(valid, step.discount, 0),
+            next_obs=jnp.where(valid, step.next_obs, step.obs),
+            last=~valid | step.last | (t + 1 >= horizon),
+        )
+        return step, ~step.last
 
-        return lax.scan(step, (start, jnp.bool_(True)), jnp.arange(length))[1]
+    def trajectory(start: Array, key: Array) -> Rollouts:
+        def choose(t: Array, obs: Array, _: Array) -> tuple[Array, Array]:
+            keys = jax.random.split(jax.random.fold_in(key, t))
+            return act(obs, keys[0]), keys[1]
+
+        steps = unroll(model, state, choose, visit, start, jnp.bool_(True), length)
+        return Rollouts(steps, jnp.append(True, ~steps.last[:-1]))
 
     starts = observations("starts", starts, spec)
     return jax.vmap(trajectory, out_axes=1)(starts, jax.random.split(key, len(starts)))

@@ -17,13 +17,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from tdl import traces
-from tdl._jax.indexing import put, take
-from tdl.core import Array, Struct, Tree
+from tdl._jax.indexing import append, put, take
+from tdl.core import Array, Tree
 from tdl.core.sums import Residual
 from tdl.features import Active
-from tdl.gradients import Dense, Gradient, Sparse, add, shaped_like
+from tdl.gradients import Dense, Gradient, add, shaped_like
 from tdl.optimizers import SGD, Optimizer
 from tdl.optimizers.base import compensated_step
+from tdl.rules.weights import Point, Weights
 from tdl.values import Function, LinearFunction
 
 DRIFT = 64
@@ -41,7 +42,7 @@ def pays(function: Function, optimizer: Optimizer, obs: Array) -> bool:
     return isinstance(x, Active) and size >= 2048 + 256 * x.indices.size
 
 
-class LazyWeights(Struct):
+class LazyWeights(Weights):
     """`Weights` for plain SGD on sparse features, with the same results to rounding."""
 
     trajectory: ClassVar[tuple[str, ...]] = ("y", "scale", "peak", "listed", "rows", "length")
@@ -101,12 +102,12 @@ class LazyWeights(Struct):
             weights = weights._with_trace(new["z"])
         return dataclasses.replace(weights, **changes)
 
-    def read(self, at: Any) -> Array:
+    def read(self, at: Point) -> Array:
         rows = self.function.basis(at.obs).indices  # type: ignore[union-attr]
         values = self._rows(rows)[0].sum(range(rows.ndim))
         return values if at.action is None else take(values, at.action)
 
-    def gradient(self, at: Any) -> Gradient:
+    def gradient(self, at: Point) -> Gradient:
         return self.function.gradient(self.u, *at)
 
     def mark(
@@ -115,8 +116,7 @@ class LazyWeights(Struct):
         if isinstance(gradient, Dense):
             return self.replace(z=kind(self.z, gradient, *args))
         # The trace's own rule, applied to a copy of the active rows.
-        rows = jnp.atleast_1d(gradient.index[0]).astype(jnp.int32)
-        local = Sparse(index=(jnp.arange(len(rows)), *gradient.index[1:]), values=gradient.values)
+        rows, local = gradient.by_rows()
         w, residual, y = self._rows(rows)
         z = kind(self.scale * y, local, *args)
         new = ~take(self.listed, rows)
@@ -139,7 +139,7 @@ class LazyWeights(Struct):
             moved = self.replace(u=u, residual=residual)
         return moved, jnp.asarray(alpha, float)
 
-    def decay(self, factor: Any) -> Self:
+    def _decay(self, factor: Any) -> Self:
         scale = factor * self.scale
         return _rebase(self.replace(scale=scale), (scale < 1 / DRIFT) | (scale > DRIFT))
 
@@ -183,9 +183,8 @@ class LazyWeights(Struct):
 
     def _appended(self, rows: Array, chosen: Array, length: Array) -> Self:
         """With the chosen rows on the list, after its first `length`."""
-        counts = jnp.cumsum(chosen, dtype=jnp.int32)
-        places = jnp.where(chosen, length + counts - 1, len(self.rows))
-        return self.replace(rows=put(self.rows, places, rows), length=length + counts[-1])
+        rows, length = append(self.rows, length, rows, chosen)
+        return self.replace(rows=rows, length=length)
 
     def _restarted(self, due: Array) -> Self:
         return self.replace(scale=jnp.where(due, 1, self.scale), gain=jnp.where(due, 0, self.gain))

@@ -1,6 +1,6 @@
 """The contract of a model: what follows an observation and an action."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,9 @@ class Model(Struct):
             table of shape [S, A] or [S, A, S].
         terminal: Replaces the learned ends: a function next_obs -> bool, or flags of shape [S].
     """
+
+    cheap_samples: ClassVar[bool] = False
+    """If set, a sample is a mere look-up, so a planner may draw many that it will not use."""
 
     reward: Any = field(default=None, check=checks.optional(checks.or_function(checks.finite)))
     terminal: Any = field(default=None, check=checks.optional(checks.or_function(_flags)))
@@ -180,6 +183,18 @@ class Model(Struct):
             next_obs=next_obs if spec.states is None else jnp.clip(next_obs, 0, spec.states - 1),
             last=jnp.asarray(step.last, bool),
         )
+
+
+def imagined(obs: Array, action: Array, then: Outcome) -> Transition:
+    """The step that an outcome of a model completes."""
+    return Transition(
+        obs=obs,
+        action=action,
+        reward=then.reward,
+        discount=then.discount,
+        next_obs=then.obs,
+        last=then.terminal,
+    )
 
 
 def ends(step: Transition) -> Array:

@@ -9,12 +9,12 @@ from jax import lax
 
 from tdl._jax.buffers import Buffer
 from tdl._jax.indexing import put, row, take, with_row
-from tdl.agents.base import tick
 from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, Tree, checks, field, when
 from tdl.core.sums import Sum
 from tdl.planning.models.base import ModelState, ends, errors
 from tdl.planning.models.tables import TableModel
 from tdl.planning.streams import uniform_pairs
+from tdl.rules import tick
 
 NONE = -1
 """The end of a list of edges."""
@@ -29,7 +29,7 @@ class Edge(NamedTuple):
     older: Array  # the pair's previous edge, or NONE
 
 
-class Tally(NamedTuple):
+class EdgeCount(NamedTuple):
     """How often an edge was taken, with forgetting applied up to its pair's visit `time`."""
 
     weight: Sum
@@ -42,7 +42,7 @@ class Graph(NamedTuple):
     """The dynamics of `Counts`: for each pair, a linked list within one pool of edges."""
 
     edges: Buffer  # of Edge
-    tallies: Tally  # [capacity + 1]
+    tallies: EdgeCount  # [capacity + 1]
     newest: Array  # [S, A]: the first edge of each pair's list, or NONE
     weight: Sum  # [S, A]
     visits: Array  # [S, A]
@@ -73,7 +73,9 @@ class Counts(TableModel):
 
     def blank(self, key: Array, spec: Spec) -> tuple[Graph, Rewards]:
         pairs, slots, zero = self._pairs(spec), (self.slots(spec),), jnp.int32(0)
-        tallies = Tally(Sum.zero(slots), Sum.zero(slots), jnp.zeros(slots), jnp.full(slots, zero))
+        tallies = EdgeCount(
+            Sum.zero(slots), Sum.zero(slots), jnp.zeros(slots), jnp.full(slots, zero)
+        )
         graph = Graph(
             edges=Buffer.empty(slots[0] - 1, Edge(zero, zero)),
             tallies=tallies,
@@ -88,15 +90,15 @@ class Counts(TableModel):
         edges, visits = graph.edges, take(graph.visits, pair)
         i = self.slot(state, *pair, step.next_obs)
         is_new, full = i == edges.length, edges.length == edges.capacity
-        tally = row(graph.tallies, i)
-        chance = self._weight(graph, pair, tally) / take(graph.weight.total, pair)
+        count = row(graph.tallies, i)
+        chance = self._weight(graph, pair, count) / take(graph.weight.total, pair)
         chance = jnp.where(visits > 0, chance, step.next_obs == step.obs)
         info = errors(1 - chance, self._reward(state, pair), step)
 
-        kept = self._kept(tick(visits) - tally.time)
-        discount = jnp.where(ends(step), tally.discount, step.discount)
-        tally = Tally(
-            _add(tally.weight, kept, 1), _add(tally.ends, kept, ends(step)), discount, tick(visits)
+        kept = self._kept(tick(visits) - count.time)
+        discount = jnp.where(ends(step), count.discount, step.discount)
+        count = EdgeCount(
+            _add(count.weight, kept, 1), _add(count.ends, kept, ends(step)), discount, tick(visits)
         )
         newest = take(graph.newest, pair)
         edges = edges.replace(
@@ -106,13 +108,13 @@ class Counts(TableModel):
         )
         graph = Graph(
             edges=edges.checked(),
-            tallies=with_row(graph.tallies, i, tally),
+            tallies=with_row(graph.tallies, i, count),
             newest=put(graph.newest, pair, jnp.where(is_new & ~full, i, newest)),
             weight=self._add_at(graph.weight, pair, 1),
             visits=put(graph.visits, pair, tick(visits)),
         )
-        total, count = state.reward
-        rewards = Rewards(self._add_at(total, pair, step.reward), self._add_at(count, pair, 1))
+        total, weight = state.reward
+        rewards = Rewards(self._add_at(total, pair, step.reward), self._add_at(weight, pair, 1))
         return graph, rewards, info
 
     def draw(self, state: ModelState, obs: Array, action: Array, key: Array) -> Outcome:
@@ -139,9 +141,9 @@ class Counts(TableModel):
 
         def add(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             i, mean = carry
-            tally = row(graph.tallies, i)
-            chance = self._weight(graph, pair, tally) / take(graph.weight.total, pair)
-            end = _share_of_ends(tally)
+            count = row(graph.tallies, i)
+            chance = self._weight(graph, pair, count) / take(graph.weight.total, pair)
+            end = _share_of_ends(count)
             mean += chance * (end * value(i, True) + (1 - end) * value(i, False))
             return graph.edges[i].older, mean
 
@@ -178,12 +180,12 @@ class Counts(TableModel):
         )
 
     def _reward(self, state: ModelState, pair: Any) -> Array:
-        total, count = (take(part.total, pair) for part in state.reward)
-        return total / jnp.maximum(count, 1)
+        total, weight = (take(part.total, pair) for part in state.reward)
+        return total / jnp.maximum(weight, 1)
 
-    def _weight(self, graph: Graph, pair: Any, tally: Tally) -> Array:
+    def _weight(self, graph: Graph, pair: Any, count: EdgeCount) -> Array:
         """N(s, a, s′). An edge catches up on its forgetting only when it is read or taken."""
-        return tally.weight.total * self._kept(take(graph.visits, pair) - tally.time)
+        return count.weight.total * self._kept(take(graph.visits, pair) - count.time)
 
     def _kept(self, visits: Array) -> Array:
         """(1 − ρ)^visits."""
@@ -200,5 +202,5 @@ def _add(total: Sum, kept: Any, x: Any) -> Sum:
     return Sum(kept * total.total, kept * total.lost).add(jnp.asarray(x, float))
 
 
-def _share_of_ends(tally: Tally) -> Array:
-    return tally.ends.total / jnp.maximum(tally.weight.total, 1)
+def _share_of_ends(count: EdgeCount) -> Array:
+    return count.ends.total / jnp.maximum(count.weight.total, 1)

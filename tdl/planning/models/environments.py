@@ -79,7 +79,7 @@ class LearnedEnv(Env[Array]):
     world_model: Model = field(kw_only=False, check=checks.instance(Model, "agent.model"))
     state: ModelState = field(kw_only=False, check=checks.instance(ModelState, "state.model"))
     start: Any
-    gamma: Scalar | Any = field(default=None, check=checks.optional(checks.fraction))
+    gamma: Scalar | None = field(default=None, check=checks.optional(checks.fraction))  # type: ignore[assignment]
     time_limit: int | None = field(default=None, static=True, check=checks.optional(checks.count))
 
     def __post_init__(self) -> None:

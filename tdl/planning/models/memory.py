@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from tdl._jax.indexing import put, row, take, with_row
-from tdl.agents.base import tick
 from tdl.core import Array, Spec, Struct, Transition
 from tdl.core.random import below
+from tdl.rules import tick
 
 
 class Visits(Struct):
@@ -95,13 +95,13 @@ class Replay(Struct):
             cursor=jnp.where(self.cursor + 1 < capacity, self.cursor + 1, 0),
         )
 
-    def draw(self, u: Array) -> Transition:
+    def pick(self, u: Array) -> Transition:
         """The stored step that a uniform number picks."""
         return row(self.steps, below(u, self.length))
 
     def recall(self, u: Array) -> tuple[Array, Array]:
         """The observation and action of the stored step that `u[0]` picks."""
-        step = self.draw(u[0])
+        step = self.pick(u[0])
         return step.obs, step.action
 
     def knows(self, obs: Array, action: Array) -> Array:

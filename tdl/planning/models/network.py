@@ -10,7 +10,6 @@ import optax
 from jax import lax
 
 from tdl._jax.indexing import row
-from tdl.agents.base import OPTIMIZERS, tick
 from tdl.core import (
     Array,
     Info,
@@ -29,22 +28,22 @@ from tdl.networks import MLP, Network, architecture
 from tdl.optimizers import Optax, Optimizer
 from tdl.planning.models.base import DEFAULT_MEMORY, Model, ModelState, distance, ends, errors
 from tdl.planning.models.memory import Replay
-from tdl.rules.weights import Point, Weights
+from tdl.rules import Point, Weights, optimizer_field, tick
 
 SMOOTH = MLP((32, 32), normalize=False, activation=jax.nn.silu)
 FURTHEST = 10
 """Inputs are clipped to this many standard deviations, which early on are barely known."""
 
 
-class Scale(NamedTuple):
-    """A running mean and variance."""
+class MovingMoments(NamedTuple):
+    """A mean and variance that forget at a given rate, unlike those of `Normalized`."""
 
     mean: Array
     variance: Array
 
-    def add(self, x: Array, rate: Array) -> "Scale":
+    def add(self, x: Array, rate: Array) -> "MovingMoments":
         gap = x - self.mean
-        return Scale(self.mean + rate * gap, (1 - rate) * (self.variance + rate * gap**2))
+        return MovingMoments(self.mean + rate * gap, (1 - rate) * (self.variance + rate * gap**2))
 
     def standardize(self, x: Array) -> Array:
         return (x - self.mean) * lax.rsqrt(self.variance + 1e-16)
@@ -57,8 +56,8 @@ class Ensemble(NamedTuple):
     """One part of a `NetworkModel`."""
 
     members: Weights  # [ensemble, ...]
-    inputs: Scale  # of the observation
-    targets: Scale  # of the observation's change, or of the reward
+    inputs: MovingMoments  # of the observation
+    targets: MovingMoments  # of the observation's change, or of the reward
     examples: Array
 
 
@@ -87,9 +86,7 @@ class NetworkModel(Model):
     reward_network: Any = field(default=SMOOTH, static=True, check=architecture)
     ensemble: int = field(default=1, static=True, check=checks.count)
     alpha: Scalar = field(default=0.003, check=checks.non_negative)
-    optimizer: Optimizer = field(
-        default=Optax(optax.adam), check=checks.instance(Optimizer, OPTIMIZERS)
-    )
+    optimizer: Optimizer = optimizer_field(Optax(optax.adam))
     updates: int | Array = field(default=4, check=checks.whole(0))
     batch: int = field(default=32, static=True, check=checks.count)
     capacity: int = field(default=DEFAULT_MEMORY, static=True, check=checks.count)
@@ -106,7 +103,7 @@ class NetworkModel(Model):
                 value = Network(network)
                 return Weights.init(key, inputs, value, self.optimizer, (outputs,), trace=False)
 
-            scales = (Scale(jnp.zeros(n), jnp.zeros(n)) for n in (size, targets))
+            scales = (MovingMoments(jnp.zeros(n), jnp.zeros(n)) for n in (size, targets))
             members = jax.vmap(member)(jax.random.split(key, self.ensemble))
             return Ensemble(members, next(scales), next(scales), jnp.int32(0))
 
@@ -132,7 +129,7 @@ class NetworkModel(Model):
 
         def train(i: Array, parts: tuple[Ensemble, Ensemble]) -> tuple[Ensemble, Ensemble]:
             u = random.uniform(jax.random.fold_in(key, i), (self.ensemble, self.batch))
-            batches = jax.vmap(jax.vmap(state.memory.draw))(u)
+            batches = jax.vmap(jax.vmap(state.memory.pick))(u)
             return (
                 self._descend(spec, parts[0], dynamics_loss, batches),
                 self._descend(spec, parts[1], reward_loss, batches),

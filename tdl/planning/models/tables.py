@@ -1,7 +1,7 @@
 """What the models of finite tasks share, and the simplest of them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
@@ -53,6 +53,8 @@ class LastOutcome(TableModel):
 
     It is right only if the task is deterministic, and follows a change at the first sight of it.
     """
+
+    cheap_samples: ClassVar[bool] = True
 
     def is_deterministic(self, spec: Spec) -> bool:
         return True

@@ -10,12 +10,12 @@ from jax import lax
 from tdl._jax.compiling import jit_current
 from tdl._jax.derivatives import forward_only
 from tdl._jax.indexing import row
-from tdl.agents.base import ValueState
 from tdl.core import Array, Info, Record, Spec, Struct, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
 from tdl.planning.models.base import Model, ModelState
 from tdl.planning.models.counts import Counts
 from tdl.planning.streams import LEARN, RECALL, SAMPLE, stream_of, uniform_pairs
+from tdl.rules import ValueState
 
 CHUNKS = (64, 8)
 """How many planning steps are imagined together: many for speed, then few to waste little."""

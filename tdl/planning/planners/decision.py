@@ -1,7 +1,7 @@
 """Planning at decision time: each action is chosen by rollouts in the model."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,13 @@ import numpy as np
 from jax import lax
 
 from tdl._jax.indexing import row
-from tdl.agents.base import policy_field, tick
+from tdl.agents.wrappers import Wrapper
 from tdl.core import (
     Agent,
     Array,
     Info,
     Scalar,
     Spec,
-    Struct,
     Transition,
     Tree,
     all_finite,
@@ -28,23 +27,38 @@ from tdl.planning.models.base import Model, ModelState
 from tdl.planning.models.counts import Counts
 from tdl.planning.models.network import NetworkModel
 from tdl.planning.planners.base import effort, model_field
+from tdl.planning.rollouts import unroll
 from tdl.planning.streams import ACT, LEARN, SAMPLE, stream_of, substream
 from tdl.policies import EpsilonGreedy, Fixed, Policy
+from tdl.rules import RuleState, policy_field
 
 PARTICLES = 8
 
 
-class DecisionState(Struct):
+class NoCritic(Agent[None]):
+    """v = 0."""
+
+    def init(self, key: Array, spec: Spec) -> None:
+        return None
+
+    def predict(self, state: None, obs: Array) -> Array:
+        return jnp.zeros(())
+
+    def update(self, state: None, step: Transition, key: Array) -> tuple[None, Info]:
+        return None, {}
+
+
+class DecisionState(RuleState):
+    wraps: ClassVar[str] = "critic"
     real: ClassVar[tuple[str, ...]] = ("model", "steps")
 
-    spec: Spec = field(static=True)
     model: ModelState
     critic: Tree
     steps: Array  # real ones
     planning_updates: Array  # always 0: this planning changes nothing that lasts
 
 
-class DecisionPlanner(Agent[DecisionState]):
+class DecisionPlanner(Wrapper[DecisionState]):
     """Model-predictive control: score sequences of actions, and take the best one's first.
 
         score = Σ_{t<H} γ^t R_{t+1} + γ^H v(S_H), in the model
@@ -71,21 +85,28 @@ class DecisionPlanner(Agent[DecisionState]):
     )
     warmup: int | Array = field(default=0, check=checks.whole(0))
 
-    needs_next_action: ClassVar[Any] = property(lambda self: self._critic("needs_next_action"))
-    needs_episode_ends: ClassVar[Any] = property(lambda self: self._critic("needs_episode_ends"))
+    # The critic learns as a wrapped agent does. But the search acts, and keeps its settings apart.
+    if TYPE_CHECKING:
+        agent: Agent[Any] = field(init=False)
+    else:
+        agent: ClassVar = property(lambda self: self.critic or NoCritic())
+    acts: ClassVar[Any] = True
+    target: ClassVar[Any] = None
+    action_probability, probabilities = Agent.action_probability, Agent.probabilities
+    settings, replace = Agent.settings, Agent.replace
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._critic("needs_behaviour_prob"):
+        if self.agent.needs_behaviour_prob:
             raise ValueError("the critic needs its actions' probabilities, which a search lacks")
-        if self.critic and not self.critic.predicts_values:
+        if not self.agent.predicts_values:
             raise ValueError(
                 f"a critic must learn values, and {type(self.critic).__name__} does not"
             )
 
     def init(self, key: Array, spec: Spec) -> DecisionState:
         model = self.model.init(key_at(stream_of(key, self), LEARN), spec)
-        critic, zero = self.critic and self.critic.init(key, spec), jnp.int32(0)
+        critic, zero = self.agent.init(key, spec), jnp.int32(0)
         return DecisionState(
             spec=spec, model=model, critic=critic, steps=zero, planning_updates=zero
         )
@@ -98,26 +119,16 @@ class DecisionPlanner(Agent[DecisionState]):
         )
 
     def observe(self, state: DecisionState, step: Transition, key: Array) -> tuple[Any, Info]:
-        critic, info = self.critic.observe(state.critic, step, key) if self.critic else (None, {})
+        critic, info = self.agent.observe(state.critic, step, key)
         model, errors = self.model.update(state.model, step, key_at(stream_of(key, self), LEARN))
         rollouts = self.candidates * self._particles(state.spec) * self._rounds
         imagined = jnp.where(state.steps < self.warmup, 0, jnp.int32(rollouts * self.horizon))
         info = effort({**info, "imagined_steps": imagined}, errors, 0)
-        return state.replace(model=model, critic=critic, steps=tick(state.steps)), info
-
-    def end_episode(self, state: DecisionState) -> DecisionState:
-        return state.replace(critic=self.critic and self.critic.end_episode(state.critic))
-
-    def owes_episode_work(self, state: DecisionState) -> Any:
-        return self.critic is not None and self.critic.owes_episode_work(state.critic)
-
-    @property
-    def has_episode_work(self) -> bool:
-        return self._critic("has_episode_work")
+        return state.advance(model=model, critic=critic), info
 
     def is_finite(self, state: DecisionState, obs: Array) -> Array:
         finite = self.model.is_finite(state.model) & all_finite(self.predict(state, obs))
-        return finite & (self.critic.is_finite(state.critic, obs) if self.critic else True)
+        return finite & super().is_finite(state, obs)
 
     def _decide(self, state: DecisionState, obs: Array, key: Array) -> Array:
         raise NotImplementedError
@@ -126,9 +137,6 @@ class DecisionPlanner(Agent[DecisionState]):
     def _rounds(self) -> Any:
         return 1
 
-    def _critic(self, flag: str) -> bool:
-        return self.critic is not None and getattr(self.critic, flag)
-
     def _particles(self, spec: Spec) -> int:
         return self.particles or (1 if self.model.is_deterministic(spec) else PARTICLES)
 
@@ -136,24 +144,26 @@ class DecisionPlanner(Agent[DecisionState]):
         self, state: DecisionState, obs: Array, actions: Callable[[Array], Array], stream: Array
     ) -> Array:
         """The score of each candidate, where actions(t) holds all their actions at step t."""
-        sample = jax.vmap(self.model.sample, (None, 0, 0, None))
+        start = jnp.asarray(obs, state.spec.blank_obs().dtype)
+        starts, ones = (
+            jnp.broadcast_to(start, (self.candidates, *start.shape)),
+            jnp.ones(self.candidates),
+        )
+
+        def add(t: Array, step: Transition, x: Tree) -> tuple[Transition, Tree]:
+            total, weight, _ = x
+            total += jnp.where(weight > 0, weight * step.reward, 0)
+            return step, (total, weight * step.discount, step.next_obs)
 
         def particle(index: Array) -> Array:
-            def step(t: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                obs, weight, total = carry
-                then = sample(
-                    state.model, obs, actions(t), key_at(substream(stream, index), SAMPLE, t)
-                )
-                total += jnp.where(weight > 0, weight * then.reward, 0)
-                return then.obs, weight * then.discount, total
+            def choose(t: Array, obs: Array, _: Tree) -> tuple[Array, Array]:
+                return actions(t), key_at(substream(stream, index), SAMPLE, t)
 
-            start = jnp.asarray(obs, state.spec.blank_obs().dtype)
-            ones = jnp.ones(self.candidates)
-            first = jnp.broadcast_to(start, (self.candidates, *start.shape)), ones, 0 * ones
-            final, weight, total = lax.fori_loop(jnp.int32(0), jnp.int32(self.horizon), step, first)
-            if (critic := self.critic) is None:
-                return total
-            values = jax.vmap(lambda obs: jnp.max(critic.predict(state.critic, obs)))(final)
+            first = 0 * ones, ones, starts
+            total, weight, final = unroll(
+                self.model, state.model, choose, add, starts, first, lambda t, _: t < self.horizon
+            )
+            values = jax.vmap(lambda obs: jnp.max(self.agent.predict(state.critic, obs)))(final)
             return total + jnp.where(weight > 0, weight * values, 0)
 
         particles = self._particles(state.spec)

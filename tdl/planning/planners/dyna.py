@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl._jax.buffers import repeat_while
-from tdl.agents.base import tick
 from tdl.agents.wrappers import Wrapper, WrapperState, declares_trajectory
 from tdl.core import Array, Info, Spec, Transition, Tree, checks, field, graft
 from tdl.core.random import key_at
 from tdl.loop.sources import choose_action
 from tdl.planning.models.base import ModelState
 from tdl.planning.planners.base import Planner
+from tdl.planning.rollouts import unroll
 from tdl.planning.streams import ACT, RECALL, SAMPLE, UPDATE, substream, uniform_pairs
+from tdl.rules import tick
 
 
 class DynaState(WrapperState):
@@ -31,14 +31,13 @@ class DynaState(WrapperState):
         return self.model.spec
 
 
-class Dream(NamedTuple):
-    """A rollout in progress."""
+class Progress(NamedTuple):
+    """How far a rollout has come."""
 
     learner: Tree
-    obs: Array
-    action: Array
+    action: Array  # the next
     probability: Array | None
-    t: Array
+    length: Array
     over: Array
 
 
@@ -104,34 +103,31 @@ class Dyna(Planner, Wrapper[DynaState]):
 
     def _roll_out(self, state: DynaState, learner: Tree, stream: Array) -> tuple[Tree, Array]:
         """The learner after one imagined episode, and that episode's length."""
-        agent, model, memory = self.agent, state.model, state.model.memory
+        agent, memory = self.agent, state.model.memory
         horizon = jnp.minimum(self.horizon, state.spec.time_limit or self.horizon)
 
-        def step(dream: Dream) -> Dream:
-            t = dream.t + 1
-            then = self.model.sample(model, dream.obs, dream.action, key_at(stream, SAMPLE, t))
-            action, chance = self._choose(state.spec, dream.learner, then.obs, stream, t)
-            last = then.terminal | (t >= horizon) | ~memory.knows(then.obs, action)
-            imagined = Transition(
-                obs=dream.obs,
-                action=dream.action,
-                reward=then.reward,
-                discount=then.discount,
-                next_obs=then.obs,
-                last=last,
+        def choose(t: Array, obs: Array, now: Progress) -> tuple[Array, Array]:
+            return now.action, key_at(stream, SAMPLE, t + 1)
+
+        def learn(t: Array, step: Transition, now: Progress) -> tuple[Transition, Progress]:
+            length = t + 1
+            action, chance = self._choose(state.spec, now.learner, step.next_obs, stream, length)
+            step = step.replace(
+                last=step.last | (length >= horizon) | ~memory.knows(step.next_obs, action),
                 next_action=action if agent.needs_next_action else None,
-                behaviour_prob=dream.probability,
+                behaviour_prob=now.probability,
             )
-            learner, _ = agent.observe(dream.learner, imagined, key_at(stream, UPDATE, t))
-            return Dream(graft(learner, state.inner, "real"), then.obs, action, chance, t, last)
+            learner, _ = agent.observe(now.learner, step, key_at(stream, UPDATE, length))
+            learner = graft(learner, state.inner, "real")
+            return step, Progress(learner, action, chance, length, step.last)
 
         obs, tried = memory.recall(uniform_pairs(key_at(stream, RECALL), 1)[0])
         action, chance = self._choose(state.spec, learner, obs, stream, 0)
         if self._learns_action_values(state.spec, learner) and not agent.needs_behaviour_prob:
             action = tried
-        start = Dream(learner, obs, action, chance, jnp.int32(0), ~memory.knows(obs, action))
-        end = repeat_while(lambda dream: ~dream.over, step, start)
-        return graft(agent.end_episode(end.learner), state.inner, "real"), end.t
+        start = Progress(learner, action, chance, jnp.int32(0), ~memory.knows(obs, action))
+        end = unroll(self.model, state.model, choose, learn, obs, start, lambda t, now: ~now.over)
+        return graft(agent.end_episode(end.learner), state.inner, "real"), end.length
 
     def _choose(
         self, spec: Spec, learner: Tree, obs: Array, stream: Array, t: Any

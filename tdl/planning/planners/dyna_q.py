@@ -5,14 +5,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.agents.base import ValueAgent, policy_field, report, tick
-from tdl.core import Array, Info, Outcome, Scalar, Spec, Target, Transition, checks, field
-from tdl.planning.models.base import ModelState
+from tdl.agents.td_lambda import QLambda
+from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
+from tdl.planning.models.base import imagined
 from tdl.planning.models.memory import Visits
-from tdl.planning.models.tables import LastOutcome, TableModel
+from tdl.planning.models.tables import TableModel
 from tdl.planning.planners.base import CHUNKS, Planner, PlanningState, plan_in_chunks
 from tdl.policies import EpsilonGreedy, Policy
-from tdl.rules.weights import Point, Weights
+from tdl.rules import Point, ValueAgent, Weights, policy_field, td_info
 
 State = TypeVar("State", bound=PlanningState)
 
@@ -24,25 +24,26 @@ class QPlanner(Planner, ValueAgent[State], Generic[State]):
 
     policy: Policy = policy_field(EpsilonGreedy())
 
-    @property
-    def target(self) -> Target:
-        return Target(optimal=True)
+    bootstrap: ClassVar[Any] = QLambda.bootstrap
+    target: ClassVar[Any] = QLambda.target
 
-    def _init_planning(self, key: Array, spec: Spec) -> dict[str, Any]:
-        """The fields of a `PlanningState` before any learning."""
-        fields = self._init(key, spec, trace=False)
-        return {**fields, "model": self._init_model(key, spec), "planning_updates": jnp.int32(0)}
+    def init_state(self, kind: type, key: Array, spec: Spec, **own: Any) -> State:
+        state = super().init_state(
+            kind, key, spec, trace=False, model=None, planning_updates=jnp.int32(0), **own
+        )
+        return state.replace(model=self._init_model(key, spec))
 
-    def _expected_target(self, model: ModelState, weights: Weights, at: Point) -> Array:
-        """The mean of `q_target` under the model."""
+    def _expected_target(self, state: State, at: Point) -> Array:
+        """The mean of the TD target under the model."""
         assert isinstance(self.model, TableModel)
-        assert at.action is not None
-        return self.model.expect(model, at.obs, at.action, lambda then: q_target(weights, then))
-
-
-def q_target(weights: Weights, then: Outcome) -> Array:
-    """R + γ max_a q(S′, a), for a step that is real or imagined."""
-    return then.reward + then.discount * weights.read(Point(then.obs)).max()
+        obs, action = at
+        assert action is not None
+        return self.model.expect(
+            state.model,
+            obs,
+            action,
+            lambda then: self.td_target(state, imagined(obs, action, then)),
+        )
 
 
 class DynaQ(QPlanner[PlanningState]):
@@ -73,39 +74,37 @@ class DynaQ(QPlanner[PlanningState]):
             )
 
     def init(self, key: Array, spec: Spec) -> PlanningState:
-        return PlanningState(**self._init_planning(key, spec))
+        return self.init_state(PlanningState, key, spec)
 
     def update(
         self, state: PlanningState, step: Transition, key: Array
     ) -> tuple[PlanningState, Info]:
-        alpha, weights, here = self._alpha(state), state.weights, self._here(step)
-        target = q_target(weights, Outcome(step.next_obs, step.reward, discount=step.discount))
-        direct = report(target - weights.read(here), weights.read(here), alpha)
-        state = state.replace(weights=self._move(weights, alpha, here, target))
-        state, info = self._learn_and_plan(state, step, key, direct)
-        return state.replace(steps=tick(state.steps)), info
+        alpha = self.step_size(state)
+        direct = td_info(*self.td_error(state, step), alpha)
+        weights = self.move(state.weights, alpha, self.here(step), self.td_target(state, step))
+        state, info = self._learn_and_plan(state.replace(weights=weights), step, key, direct)
+        return state.advance(), info
 
     def _plan(self, state: PlanningState, stream: Array, steps: Array) -> tuple[Any, Array]:
-        model, memory, alpha = state.model, state.model.memory, self._alpha(state)
+        memory, alpha = state.model.memory, self.step_size(state)
 
-        def imagine(u: Array, key: Array) -> tuple[Point, Any, Outcome]:
+        def imagine(u: Array, key: Array) -> tuple[Transition, Array]:
             if isinstance(memory, Visits):
                 pair = memory.recall(u, untried=self.bonus > 0)
                 bonus = self.bonus * jnp.sqrt(memory.age(*pair).astype(float))
             else:
                 pair, bonus = memory.recall(u), jnp.zeros(())
-            then = self.model.sample(model, *pair, key)
-            return Point(*pair), bonus, then._replace(reward=then.reward + bonus)
+            then = self.model.sample(state.model, *pair, key)
+            return imagined(*pair, then._replace(reward=then.reward + bonus)), bonus
 
-        def learn(imagined: tuple[Point, Any, Outcome], weights: Weights) -> Weights:
-            at, bonus, then = imagined
+        def learn(sample: tuple[Transition, Array], weights: Weights) -> Weights:
+            (step, bonus), now = sample, state.replace(weights=weights)
             if self.expected:
-                target = self._expected_target(model, weights, at) + bonus
+                target = self._expected_target(now, self.here(step)) + bonus
             else:
-                target = q_target(weights, then)
-            return self._move(weights, alpha, at, target)
+                target = self.td_target(now, step)
+            return self.move(weights, alpha, self.here(step), target)
 
-        # Samples that go unused cost next to nothing from this table, but not from other models.
-        sizes = CHUNKS if isinstance(self.model, LastOutcome) else CHUNKS[-1:]
+        sizes = CHUNKS if self.model.cheap_samples else CHUNKS[-1:]
         weights = plan_in_chunks(stream, steps, imagine, learn, state.weights, sizes)
         return state.replace(weights=weights), steps

@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from tdl._jax.indexing import row, take
-from tdl.agents.base import alpha_field, policy_field, report, tick
+from tdl.agents.actors import td_error
 from tdl.core import (
     Agent,
     Array,
     Info,
-    Scalar,
     Spec,
-    Struct,
     Target,
     Transition,
     all_finite,
@@ -23,23 +21,39 @@ from tdl.core import (
 from tdl.core.random import below
 from tdl.core.sums import Residual
 from tdl.features import Basis
-from tdl.gradients import Dense, Sparse, add
+from tdl.gradients import Sparse, add
 from tdl.planning.models.base import ModelState
 from tdl.planning.models.linear import LinearModel, dot
 from tdl.planning.planners.base import Planner, model_field, plan_in_chunks
 from tdl.policies import Fixed, Policy
-from tdl.schedules import evaluate
+from tdl.rules import (
+    Point,
+    RuleState,
+    ScalarOrSchedule,
+    Weights,
+    alpha_field,
+    evaluate,
+    policy_field,
+    td_info,
+)
+from tdl.rules.weights import DenseWeights
 from tdl.values import Linear, LinearFunction, Tabular
 
 
-class LinearDynaState(Struct):
-    spec: Spec = field(static=True)
+class LinearDynaState(RuleState):
     basis: Basis
     w: Array  # [features]
     model: ModelState  # over the features
     steps: Array  # real ones
     planning_updates: Array
     residual: Residual | None = None  # of w
+
+    @property
+    def weights(self) -> Weights:
+        function = LinearFunction(outputs=(), basis=self.basis)
+        return DenseWeights(
+            function=function, w=self.w, z=None, optimizer_state=(), residual=self.residual
+        )
 
 
 class LinearDyna(Planner, Agent[LinearDynaState]):
@@ -57,7 +71,7 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
         value: The features, and the first weights.
     """
 
-    alpha: Scalar | Any = alpha_field()
+    alpha: ScalarOrSchedule = alpha_field()
     value: Linear = field(default=Tabular(), check=checks.instance(Linear, "tdl.Linear(features)"))
     policy: Policy = policy_field(Fixed())
     model: LinearModel = model_field(LinearModel(), LinearModel)
@@ -87,7 +101,7 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
         )
 
     def predict(self, state: LinearDynaState, obs: Array) -> Array:
-        return dot(state.basis.dense(obs), state.w)
+        return state.weights.read(Point(obs))
 
     def act(self, state: LinearDynaState, obs: Array, key: Array) -> Array:
         return self.policy.sample(state.spec, obs, self._look_ahead(state, obs), state.steps, key)
@@ -98,14 +112,15 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
 
     def update(self, state: LinearDynaState, step: Transition, key: Array) -> tuple[Any, Info]:
         alpha = evaluate(self.alpha, state.steps)
-        x, x_next = state.basis.dense(step.obs), state.basis.dense(step.next_obs)
-        v = dot(x, state.w)
-        delta = step.reward + step.discount * dot(x_next, state.w) - v
-        w, residual = add(state.w, state.residual, alpha * delta, Dense(tree=x))
+        delta, v = td_error(state.weights, step)
+        x = state.weights.gradient(Point(step.obs))
+        w, residual = add(state.w, state.residual, alpha * delta, x)
         state = state.replace(w=w, residual=residual)
-        features = step.replace(obs=x, next_obs=x_next)
-        state, info = self._learn_and_plan(state, features, key, report(delta, v, alpha))
-        return state.replace(steps=tick(state.steps)), info
+        features = step.replace(
+            obs=state.basis.dense(step.obs), next_obs=state.basis.dense(step.next_obs)
+        )
+        state, info = self._learn_and_plan(state, features, key, td_info(delta, v, alpha))
+        return state.advance(), info
 
     @property
     def target(self) -> Target | None:
@@ -130,9 +145,8 @@ class LinearDyna(Planner, Agent[LinearDynaState]):
 
     def _start_over(self, state: LinearDynaState, key: Array) -> LinearDynaState:
         fresh = self.init(key, state.spec)
-        return state.replace(
-            w=fresh.w, residual=fresh.residual
-        )  # The model needs the old features.
+        # The model needs the old features.
+        return state.replace(w=fresh.w, residual=fresh.residual)
 
     def _look_ahead(self, state: LinearDynaState, obs: Array) -> Array:
         """q(obs, ·), by one step of the model."""

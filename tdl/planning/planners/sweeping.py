@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tdl.agents.base import alpha_field, report, tick
-from tdl.core import Array, Info, Outcome, Scalar, Spec, Transition, checks, field
+from tdl.core import Array, Info, Scalar, Spec, Transition, checks, field
 from tdl.planning.models.counts import Counts
 from tdl.planning.models.tables import TableModel
 from tdl.planning.planners.base import PlanningState, model_field
-from tdl.planning.planners.dyna_q import QPlanner, q_target
+from tdl.planning.planners.dyna_q import QPlanner
 from tdl.planning.planners.queues import Predecessors, PriorityQueue
-from tdl.rules.weights import Point, Weights
+from tdl.rules import Point, ScalarOrSchedule, Weights, alpha_field, td_info
 
 
 class SweepingState(PlanningState):
@@ -37,27 +36,22 @@ class PrioritizedSweeping(QPlanner[SweepingState]):
         threshold: θ. An error no larger than this is not queued.
     """
 
-    alpha: Scalar | Any = alpha_field(1.0)
+    alpha: ScalarOrSchedule = alpha_field(1.0)
     model: TableModel = model_field(Counts(), TableModel)
     threshold: Scalar = field(default=1e-6, check=checks.non_negative)
 
     def init(self, key: Array, spec: Spec) -> SweepingState:
-        fields = self._init_planning(key, spec)
+        state = self.init_state(SweepingState, key, spec, queue=None, predecessors=None)
         assert spec.states is not None
-        return SweepingState(
-            **fields,
+        return state.replace(
             queue=PriorityQueue.of(jnp.zeros(spec.states * spec.actions)),
             predecessors=Predecessors.empty(spec.states, self.model.slots(spec)),
         )
 
     def update(self, state: SweepingState, step: Transition, key: Array) -> tuple[Any, Info]:
-        q = state.weights.read(self._here(step))
-        target = q_target(
-            state.weights, Outcome(step.next_obs, step.reward, discount=step.discount)
-        )
-        direct = report(target - q, q, self._alpha(state))
+        direct = td_info(*self.td_error(state, step), self.step_size(state))
         state, info = self._learn_and_plan(state, step, key, direct)
-        return state.replace(steps=tick(state.steps)), info
+        return state.advance(), info
 
     def _noticed(self, state: SweepingState, step: Transition) -> SweepingState:
         step = self.model.plain(state.spec, step)
@@ -73,8 +67,8 @@ class PrioritizedSweeping(QPlanner[SweepingState]):
             done, weights, queue = carry
             pair = queue.first
             at = _point(state, pair)
-            target = self._expected_target(state.model, weights, at)
-            weights = self._move(weights, self._alpha(state), at, target)
+            target = self._expected_target(state.replace(weights=weights), at)
+            weights = self.move(weights, self.step_size(state), at, target)
 
             def enqueue(pair: Array, queue: PriorityQueue) -> PriorityQueue:
                 return self._enqueue(state, weights, pair, queue)
@@ -99,7 +93,7 @@ class PrioritizedSweeping(QPlanner[SweepingState]):
     def _priority(self, state: SweepingState, weights: Weights, pair: Array) -> Array:
         """|δ|, or 0 if that is within the threshold. A NaN comes first, and so shows in q."""
         at = _point(state, pair)
-        size = abs(self._expected_target(state.model, weights, at) - weights.read(at))
+        size = abs(self._expected_target(state.replace(weights=weights), at) - weights.read(at))
         return jnp.where(size <= self.threshold, 0, jnp.where(jnp.isnan(size), jnp.inf, size))
 
     def _enqueue(
