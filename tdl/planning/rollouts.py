@@ -45,7 +45,7 @@ def unroll(
         choose: (t, S_t, x) -> A_t, and the key for the model's sample.
         visit: (t, step, x) -> the step, which it may amend, and the next x.
         extent: A number of steps, which are returned, time first. Or a function (t, x) -> whether
-            to go on, and then the last x is returned.
+            to go on, and then the last observation and x are returned.
     """
     batched = obs.ndim > len(state.spec.obs_shape)
     sample = jax.vmap(model.sample, (None, 0, 0, None)) if batched else model.sample
@@ -58,7 +58,7 @@ def unroll(
 
     first = jnp.int32(0), obs, x
     if callable(extent):
-        return repeat_while(lambda c: extent(c[0], c[2]), lambda c: advance(c)[0], first)[2]
+        return repeat_while(lambda c: extent(c[0], c[2]), lambda c: advance(c)[0], first)[1:]
     return lax.scan(advance, first, length=extent)[1]
 
 

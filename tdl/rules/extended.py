@@ -87,15 +87,19 @@ class ExtendedWeights(DenseWeights):
         if self.listed is None:
             return self._with_entries(_changes(change, self._entries()))
 
-        def chunk(carry: tuple[Array, Self]) -> tuple[Array, Self]:
-            first, weights = carry
-            rows = lax.dynamic_slice_in_dim(weights.rows, first, CHUNK)
-            valid = first + jnp.arange(CHUNK) < self.length
-            return first + CHUNK, weights._update_rows(change, rows, valid)
+        # Each chunk is read after the last is written, or XLA would copy the whole list.
+        def chunk(carry: tuple[Array, Array, Self]) -> tuple[Array, Array, Self]:
+            first, rows, weights = carry
+            weights = weights._update_rows(change, rows, first + jnp.arange(CHUNK) < self.length)
+            return (
+                first + CHUNK,
+                lax.dynamic_slice_in_dim(weights.rows, first + CHUNK, CHUNK),
+                weights,
+            )
 
         # A run whose list has ended changes nothing, so `vmap` need not copy it to hold it still.
-        start = jnp.int32(0), self.replace(length=jnp.zeros_like(self.length))
-        _, weights = lax.while_loop(lambda c: any_run(c[0] < self.length), chunk, start)
+        start = jnp.int32(0), self.rows[:CHUNK], self.replace(length=jnp.zeros_like(self.length))
+        *_, weights = lax.while_loop(lambda c: any_run(c[0] < self.length), chunk, start)
         return forward_only(weights)
 
     def replace(self, **changes: Any) -> Self:
@@ -151,10 +155,11 @@ class ExtendedWeights(DenseWeights):
         active, _ = x.by_rows()
         entries = self._entries(active)
         rows, length = append(self.rows, self.length, active, ~take(self.listed, active))
+        # Going by the new list puts this write after that read, so XLA copies nothing.
+        places = jnp.minimum(self.length + jnp.arange(len(active)), length - 1)
+        listed = put(self.listed, take(rows, places), True)
         peaks = {name: abs(entries[name]).max() for name in self.peaks}
-        return self.replace(
-            peaks=peaks, listed=put(self.listed, active, True), rows=rows, length=length
-        )
+        return self.replace(peaks=peaks, listed=listed, rows=rows, length=length)
 
     def _update_rows(self, change: Change, rows: Array, valid: Array) -> Self:
         """Change the valid rows, and list them again unless their traces are lost in rounding."""

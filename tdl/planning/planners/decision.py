@@ -151,16 +151,16 @@ class DecisionPlanner(Wrapper[DecisionState]):
         )
 
         def add(t: Array, step: Transition, x: Tree) -> tuple[Transition, Tree]:
-            total, weight, _ = x
+            total, weight = x
             total += jnp.where(weight > 0, weight * step.reward, 0)
-            return step, (total, weight * step.discount, step.next_obs)
+            return step, (total, weight * step.discount)
 
         def particle(index: Array) -> Array:
             def choose(t: Array, obs: Array, _: Tree) -> tuple[Array, Array]:
                 return actions(t), key_at(substream(stream, index), SAMPLE, t)
 
-            first = 0 * ones, ones, starts
-            total, weight, final = unroll(
+            first = 0 * ones, ones
+            final, (total, weight) = unroll(
                 self.model, state.model, choose, add, starts, first, lambda t, _: t < self.horizon
             )
             values = jax.vmap(lambda obs: jnp.max(self.agent.predict(state.critic, obs)))(final)

@@ -126,7 +126,9 @@ class Dyna(Planner, Wrapper[DynaState]):
         if self._learns_action_values(state.spec, learner) and not agent.needs_behaviour_prob:
             action = tried
         start = Progress(learner, action, chance, jnp.int32(0), ~memory.knows(obs, action))
-        end = unroll(self.model, state.model, choose, learn, obs, start, lambda t, now: ~now.over)
+        _, end = unroll(
+            self.model, state.model, choose, learn, obs, start, lambda t, now: ~now.over
+        )
         return graft(agent.end_episode(end.learner), state.inner, "real"), end.length
 
     def _choose(
