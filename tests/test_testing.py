@@ -109,7 +109,7 @@ def mutating_step(self, state, action, key):
 
 
 class Leaky(tdl.TDLambda):
-    def _fade(self, state, step):
+    def decay_factor(self, state, step):
         return step.discount * self.lam
 
 
