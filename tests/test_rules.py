@@ -130,6 +130,8 @@ def test_off_policy_td_honours_the_hooks_that_it_inherits():
 def test_a_hook_that_would_never_be_called_is_refused():
     with pytest.raises(TypeError, match="the hook is bootstrap"):
         type("Mine", (tdl.agents.base.ValueAgent,), {"_bootstrap": lambda *_: 0})
+    with pytest.raises(TypeError, match="the hook is score"):
+        type("Mine", (tdl.ActorCritic,), {"_score": lambda *_: 0})
 
 
 def test_a_lambda_is_known_by_its_declaration():

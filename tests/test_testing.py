@@ -114,8 +114,8 @@ class Leaky(tdl.TDLambda):
 
 
 class LeakyActor(tdl.ActorCritic):
-    def _follow_trace(self, state, step, *args):
-        return super()._follow_trace(state, step.replace(last=False), *args)
+    def follow_trace(self, state, step, *args):
+        return super().follow_trace(state, step.replace(last=False), *args)
 
 
 COUNT, RNG = itertools.count(), np.random.default_rng(0)
@@ -200,7 +200,7 @@ def test_a_check_that_cannot_tell_says_why():
     report = check_agent(paying(lambda r: (0 * r).astype(jnp.bfloat16).astype(float)))
     assert report["time_limit"] == "skipped: the agent's estimates did not respond to a reward"
     assert report["traces"].startswith("skipped")
-    assert "bf16" in report["engines"]
+    assert "bfloat16" in report["engines"]
     with pytest.raises(ValueError, match="did you mean 'traces'"):
         check_agent(MyTD(), skip="trace")
 

@@ -36,6 +36,7 @@ from tdl.rules import (
     td_info,
     value_field,
 )
+from tdl.rules.agent import refuse_former_hooks
 from tdl.values import Value
 
 
@@ -72,6 +73,10 @@ class Actor(Agent[State], Generic[State]):
         check=checks.optional(checks.instance(Differentiable, "tdl.Softmax() or tdl.Gaussian()")),
     )
     optimizer: Optimizer = optimizer_field()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        refuse_former_hooks(cls)
+        super().__init_subclass__(**options)
 
     def predict(self, state: State, obs: Array) -> Array:
         return (state.critic or state.actor).read(Point(obs))

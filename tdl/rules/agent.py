@@ -16,13 +16,17 @@ from tdl.rules.weights import Point, Weights
 from tdl.schedules import ScalarOrFunction, ScalarOrSchedule, evaluate
 from tdl.values import Value
 
-RENAMED = {
-    "_bootstrap": "bootstrap",
-    "_td_error": "td_error",
-    "_fade": "decay_factor",
-    "_cut": "trace_coefficient",
+FORMER_HOOKS = {"_cut": "trace_coefficient", "_fade": "decay_factor"} | {
+    f"_{hook}": hook
+    for hook in ("bootstrap", "td_error", "ratio", "objective", "score", "follow_trace")
 }
-"""Former names of hooks. A subclass that defined one would silently learn by its parent's rule."""
+
+
+def refuse_former_hooks(cls: type) -> None:
+    """A subclass that defined a hook by its former name would silently learn as its parent does."""
+    for name, hook in FORMER_HOOKS.items():
+        if name in vars(cls) and hasattr(cls, hook):
+            raise TypeError(f"{cls.__name__}.{name} is never called: the hook is {hook}")
 
 
 class RuleState(Struct):
@@ -65,8 +69,7 @@ class ValueAgent(Agent[State], Generic[State]):
     optimizer: Optimizer = optimizer_field()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for name in RENAMED.keys() & vars(cls):
-            raise TypeError(f"{cls.__name__}.{name} is never called: the hook is {RENAMED[name]}")
+        refuse_former_hooks(cls)
         super().__init_subclass__(**options)
 
     def __post_init__(self) -> None:

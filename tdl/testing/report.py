@@ -41,7 +41,8 @@ def run_checks(tests: Checks, skip: Iterable[str]) -> Report:
         except Failed as failure:
             raise ContractError(f"{name}: {failure}") from None
         except (TypeError, ValueError, NotImplementedError) as error:
-            raise ContractError(f"{name}: {error}") from error
+            advice = [note.removeprefix("tdl: ") for note in getattr(error, "__notes__", ())]
+            raise ContractError(f"{name}: " + "\n".join([*advice, str(error)])) from error
         else:
             report[name] = "passed"
     return report
