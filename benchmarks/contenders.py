@@ -101,7 +101,7 @@ def alone(task, run):
     baseline = functools.partial(by_usual_alone, run, *values.values())
 
     def make():
-        from tdl.sweeps.paths import Setup, assign
+        from tdl.sweeps.grid.paths import Setup, assign
 
         return assign(Setup(*task.make()), values)
 

@@ -18,7 +18,7 @@ import tdl
 from tdl import analysis
 from tdl.analysis.tables import columns_of, plain
 from tdl.core import checks
-from tdl.sweeps import engines, netcdf
+from tdl.sweeps.store import netcdf
 
 LOG_SECONDS = 15
 """The time between lines of progress, where there is no terminal to draw a bar on."""
@@ -36,7 +36,7 @@ class Study:
 
     def __init__(self, out: str | os.PathLike, seeds: int, engine: str) -> None:
         self.seeds = checks.count("seeds", seeds)
-        self.engine = checks.one_of(*engines.ENGINES)("engine", engine)
+        self.engine = checks.one_of("auto", "fused", "xla")("engine", engine)
         self.out = Path(out)
         try:  # Find out now, and not after the sweeps, that nothing can be saved.
             self.out.mkdir(parents=True, exist_ok=True)

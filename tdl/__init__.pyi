@@ -51,7 +51,7 @@ from .agents import (
 )
 from .core import Agent, Env, FiniteModel, Outcome, Scalar, Spec, Struct, Target, Transition, field
 from .fuse import explain, jit
-from .loop import Measure, problem, replay, run
+from .loop import Measure, evaluate, problem, replay, run
 from .networks import Network
 from .policies import EpsilonGreedy, Fixed, Gaussian, Softmax
 from .sweeps import (
@@ -60,7 +60,6 @@ from .sweeps import (
     Settings,
     Tied,
     Uniform,
-    evaluate,
     load,
     random_search,
     restore,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tdl
-from tdl.sweeps.paths import Setup, assign
+from tdl.sweeps.grid.paths import Setup, assign
 from tdl.testing import check_agent
 from tdl.testing.agents import fingerprint, one_step
 from tdl.testing.programs import compare_engines

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import pytest
 
 import tdl
-from tdl.sweeps import directory, engines
+from tdl.sweeps.execute import engines
+from tdl.sweeps.store.chunk_files import ChunkFiles
 
 TD = tdl.TDLambda()
 WALK = tdl.envs.RandomWalk(states=5)
@@ -53,13 +54,13 @@ def sweep(out=None, axes=AXES, agent=TD, env=WALK, **options):
 
 def count_jobs(monkeypatch):
     """A list that gains the number of runs of each block that is computed and stored."""
-    counts, write = [], directory.Chunks.write
+    counts, write = [], ChunkFiles.write
 
     def counted(self, block, chunk):
         counts.append(block.runs)
         write(self, block, chunk)
 
-    monkeypatch.setattr(directory.Chunks, "write", counted)
+    monkeypatch.setattr(ChunkFiles, "write", counted)
     return counts
 
 

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tdl import analysis
-from tdl.sweeps import netcdf
+from tdl.sweeps import to_netcdf
 from tests.synthetic import ERROR, RETURN
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -70,7 +70,7 @@ def test_no_statistic_depends_on_a_name_a_file_or_a_container(
     tmp_path_factory, result, statistic, name
 ):
     path = tmp_path_factory.getbasetemp() / "property.nc"
-    netcdf.write(result, path)
+    to_netcdf(result, path)
     expected = everything(result, "m", statistic)
     for data, measure in [
         (result.rename(m=name), name),

@@ -8,9 +8,9 @@ import pytest
 import xarray as xr
 
 import tdl
-from tdl.sweeps import jobs
-from tdl.sweeps.design import Design
-from tdl.sweeps.variants import variants
+from tdl.sweeps.grid.comparisons import compare
+from tdl.sweeps.grid.variants import variants
+from tdl.sweeps.programs.jitted import Jitted
 from tests.sweep_tools import count_jobs, own_agent, snapshot
 
 TD, N_STEP = tdl.TDLambda(), tdl.NStepTD(capacity=4)
@@ -37,7 +37,7 @@ def assert_same(loaded, live):
 
 
 def examples(agent, env, axes):
-    return [variant.example for variant in variants(Design.of(agent, env, axes))]
+    return [variant.example for variant in variants(compare(agent, env, axes))]
 
 
 def test_each_agent_has_its_own_rows_on_each_task():
@@ -63,7 +63,7 @@ def test_an_agents_numbers_share_one_program():
 
 def test_an_agents_rows_on_one_task_share_its_problems():
     agents = {"td": (TD, TD_AXES | {"env.gamma": [0.5, 0.9]})}
-    found = list(variants(Design.of(agents, tdl.envs.RandomMDP(), None)))
+    found = list(variants(compare(agents, tdl.envs.RandomMDP(), None)))
     assert [v.rows[0].tolist() for v in found] == [[0, 2, 4, 6], [1, 3, 5, 7]]
     assert [v.setups.env.gamma.ravel().tolist() for v in found] == [[0.5], [0.9]]
 
@@ -71,7 +71,7 @@ def test_an_agents_rows_on_one_task_share_its_problems():
 def test_shared_axes_join_the_rows_only_of_agents_that_have_them():
     agents = {"td": (TD, {"alpha": [0.5]}), "n-step": N_STEP, "mine": (own_agent(), {})}
     axes = {"alpha": [0.1, 0.2], "trace": ["replacing", "accumulating"], "env.gamma": [0.9, 1]}
-    flat, tasks = Design.of(agents, WALK, axes).dims
+    flat, tasks = compare(agents, WALK, axes).dims
     assert tasks.name == "env.gamma"
     assert flat.coordinates.tolist() == [
         *("td: alpha=0.5, trace=replacing", "td: alpha=0.5, trace=accumulating"),
@@ -116,7 +116,7 @@ def test_names_are_the_coordinates_and_what_is_stored(tmp_path):
     with pytest.raises(ValueError, match="another experiment"):
         sweep(TD, axes={"value": VALUES | {"groups": tdl.Tabular()}}, out=tmp_path)
     listed = [{"value": [tdl.Named(*x) for x in VALUES.items()], "lam": 0.5}]
-    assert Design.of(TD, WALK, listed).dims[0].coordinates[0] == "value=table, lam=0.5"
+    assert compare(TD, WALK, listed).dims[0].coordinates[0] == "value=table, lam=0.5"
 
 
 def test_objects_with_one_label_resume(tmp_path):
@@ -191,7 +191,7 @@ def test_ties_reach_sizes_objects_fields_and_other_ties():
         {"alpha": lambda c, n: c / n, "value": lambda n: tiled(n), "n": lambda k: 2**k}
         | {"c": [0.5, 1], "k": [2, 3]},
     ):
-        found = list(variants(Design.of(sarsa, car, axes)))
+        found = list(variants(compare(sarsa, car, axes)))
         assert [v.example.agent.value.features.tilings for v in found] == [4, 8]
         assert [v.setups.agent.alpha.ravel().tolist() for v in found] == [
             [0.125, 0.25],
@@ -242,6 +242,6 @@ def test_one_agent_ties_what_another_lists(tmp_path):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_bad_input_is_explained_before_anything_runs(options, message, monkeypatch):
-    monkeypatch.setattr(jobs.Program, "traced", None)
+    monkeypatch.setattr(Jitted, "traced", None)
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(**options)

@@ -15,9 +15,9 @@ from gymnax.wrappers.purerl import GymnaxWrapper
 import tdl
 from tdl.envs import Gymnax, MinAtar
 from tdl.envs.minatar import GAMES
-from tdl.sweeps.design import Design
-from tdl.sweeps.paths import Setup
-from tdl.sweeps.variants import variants
+from tdl.sweeps.grid.comparisons import compare
+from tdl.sweeps.grid.paths import Setup
+from tdl.sweeps.grid.variants import variants
 
 KEY = jax.random.key(0)
 NAMES = [name for name in gymnax.registered_envs if "MNIST" not in name]  # That one downloads.
@@ -159,7 +159,7 @@ def test_specs():
 def test_parameters_are_swept_by_path():
     axes = {"env.params.gravity": [1, 100], "env.force_mag": [1.0, 10.0]}
     setup = Setup(AGENT, Gymnax("CartPole-v1"))
-    assert len(list(variants(Design.of(*setup, axes)))) == 1
+    assert len(list(variants(compare(*setup, axes)))) == 1
     swept = tdl.sweep(*setup, axes, seeds=1, episodes=3).episode_length
     alone = Gymnax("CartPole-v1", params={"gravity": 100, "force_mag": 1})
     lengths = tdl.run(AGENT, alone, KEY, episodes=3)[1].episode_length

@@ -36,7 +36,7 @@ sys.addaudithook(
     lambda event, args: event == "import" and args[0] in ("xarray", "pandas")
     and threads.add(threading.current_thread())
 )
-tdl.sweep
+tdl.sweep, tdl.evaluate
 assert not threads
 tdl.sweep(tdl.TDLambda(), tdl.envs.RandomWalk(), seeds=1, episodes=1)
 assert threads == {threading.main_thread()}

@@ -6,7 +6,7 @@ import pytest
 
 import tdl
 from tdl.envs import Recorded
-from tdl.sweeps.work import Work
+from tdl.sweeps.programs.program import Program
 from tests.recordings import ACTIONS, LENGTHS, SPEC, STATES, recording
 
 KEY, T = jax.random.key(0), 120
@@ -100,10 +100,10 @@ def test_a_sweep_is_its_runs(engine):
 
 
 def test_all_runs_share_one_copy_of_the_data(monkeypatch):
-    env, jobs, make_job = Recorded(stream()), [], Work.job
-    monkeypatch.setattr(Work, "job", lambda *x: jobs.append(make_job(*x)) or jobs[-1])
+    env, jobs, make_job = Recorded(stream()), [], Program.inputs
+    monkeypatch.setattr(Program, "inputs", lambda *x: jobs.append(make_job(*x)) or jobs[-1])
     tdl.sweep(LINEAR, env, {"alpha": [0.1, 0.2], "lam": [0, 0.5, 1]}, seeds=4, steps=T)
-    (held,) = (job.loop.env.transitions.obs for job in jobs)
+    held = jobs[-1].loop.env.transitions.obs
     assert held.shape == (1, 1, 1, T, 2)
     assert np.shares_memory(held, np.asarray(env.transitions.obs))
 

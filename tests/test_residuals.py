@@ -12,7 +12,7 @@ from tdl.core.sums import Residual, in_residual, with_residuals_as
 from tdl.gradients import Sparse, add
 from tdl.optimizers import SGD, ObGD, Optax, RunningMax
 from tdl.planning import Dyna, DynaQ, LinearDyna, PrioritizedSweeping
-from tdl.sweeps import states
+from tdl.sweeps.programs import states
 from tests.scheduled_states import write as old
 
 KEY = jax.random.key(0)

@@ -8,8 +8,8 @@ import xarray as xr
 
 import tdl
 from tdl.envs import FiniteMDP, RandomWalk
-from tdl.sweeps.paths import Setup, assign
-from tdl.sweeps.work import Work
+from tdl.sweeps.execute import plan
+from tdl.sweeps.grid.paths import Setup, assign
 from tests.my_td import MyTD, State
 
 WALK = RandomWalk(states=5)
@@ -71,12 +71,12 @@ def test_a_run_is_the_same_alone_and_under_another_default_generator(result):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 3)])
 def test_the_size_of_a_block_changes_nothing(result, shape, monkeypatch):
-    monkeypatch.setattr(Work, "block_shape", lambda *args, **options: shape)
+    monkeypatch.setattr(plan, "even_shape", lambda *args, **options: shape)
     xr.testing.assert_allclose(sweep(), result)
 
 
 def test_progress_rises_to_the_total(monkeypatch):
-    monkeypatch.setattr(Work, "block_shape", lambda *args, **options: (2, 2, 3))
+    monkeypatch.setattr(plan, "even_shape", lambda *args, **options: (2, 2, 3))
     reports = []
     sweep(progress=lambda *report: reports.append(report))
     assert reports == sorted(reports)
@@ -84,7 +84,7 @@ def test_progress_rises_to_the_total(monkeypatch):
 
 
 def test_numbers_and_short_blocks_share_one_compilation(compilations, monkeypatch):
-    monkeypatch.setattr(Work, "block_shape", lambda *args, **options: (2, 2, 2))
+    monkeypatch.setattr(plan, "even_shape", lambda *args, **options: (2, 2, 2))
     agent = tdl.TrueOnlineTD()
     sweep({"lam": [0.1, 0.2], "alpha": [0.1, 0.2]}, agent, seeds=2, engine="xla")
     assert len(compilations) == len(set(compilations)) > 0

@@ -1,8 +1,10 @@
 """Lists and searches, several agents, reductions, memory, progress, and single cells."""
 
+import re
 import sys
 import threading
 import tracemalloc
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,11 @@ import scipy.stats
 import xarray as xr
 
 import tdl
-from tdl import analysis, sweeps
+from tdl import analysis, fuse, sweeps
 from tdl.core import memory
-from tdl.sweeps import engines, jobs, progress, xla
+from tdl.fuse.targets import llvm
+from tdl.sweeps.execute import engines, progress
+from tdl.sweeps.programs import states, xla
 from tests.sweep_tools import AXES, WALK, both_engines, own_agent, sweep
 
 STEPS = {"episodes": None, "steps": 42, "every": 4}
@@ -168,7 +172,9 @@ def test_a_runs_memory_is_flat_in_its_steps(monkeypatch):
     sizes = []
 
     def note(self, job, *args):
-        sizes.append(jobs.size_in_bytes(xla.grid_shapes(self.program.any_progress, self.rank, job)))
+        sizes.append(
+            states.size_in_bytes(xla.grid_shapes(self.jitted.any_progress, self.rank, job))
+        )
         raise InterruptedError
 
     monkeypatch.setattr(engines.XLA, "run", note)
@@ -224,8 +230,10 @@ def test_progress_is_lines_in_a_log_and_a_bar_on_a_terminal(capsys, monkeypatch)
     assert "\r" not in err
     assert err.splitlines()[-1].startswith("sweep: 100%  48 of 48 runs")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
     sweep(progress=True)
-    assert capsys.readouterr().err.split("\r")[-1].startswith(f"[{'#' * 20}] 100%")
+    last = re.sub(r"\x1b\[.*?[a-zA-Z]", "", capsys.readouterr().err.split("\r")[-1])
+    assert last.startswith(f"{'━' * 20} 100%  48 of 48 runs")
 
 
 @pytest.mark.parametrize(
@@ -236,13 +244,42 @@ def test_progress_is_lines_in_a_log_and_a_bar_on_a_terminal(capsys, monkeypatch)
         (None, 10, "sweep:  60%  600 of 1,000 runs  10 runs/s  0:40 left\n"),
     ],
 )
-def test_the_rate_leaves_out_runs_found_on_disk(wanted, seconds, shown, capsys):
-    counter = progress.Progress(wanted, 1000)
-    counter.began -= seconds
-    counter.add(500, found=True)
-    counter.add(90)
+def test_the_rate_leaves_out_compilation_and_runs_found_on_disk(
+    wanted, seconds, shown, capsys, monkeypatch
+):
+    now = 0.0
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: now))
+    counter = progress.Progress(wanted)
+    now += seconds / 4  # Planning.
+    counter.begin(1000)
+    with counter.compiling():
+        now += seconds / 4
+    now += seconds
+    counter.skip(500)
+    counter.add(590)
     counter.show(10)
     assert capsys.readouterr().err == shown
+
+
+@pytest.mark.parametrize(
+    ("stage", "stored"),
+    [((fuse, "GridMap"), True), ((llvm, "build"), False), ((fuse, "trace"), False)],
+)
+def test_auto_takes_xla_whenever_the_compiler_fails(stage, stored, tmp_path, monkeypatch):
+    def fail(*args, **options):
+        raise KeyError("broken")
+
+    out, salt = tmp_path if stored else None, 1 + np.random.default_rng().random()
+    agent = own_agent(lambda delta: salt * delta)  # No kernel of it can have been kept.
+    options = {"axes": {"alpha": [0.1, 0.2]}, "agent": agent, "seeds": 2, "block_runs": None}
+    monkeypatch.setattr(*stage, fail)
+    result = sweep(out, **options)
+    assert result.engine == "xla"
+    assert "KeyError: 'broken'" in result.engine_reason
+    assert np.isfinite(result.rms_error).all()
+    if stage[1] != "trace":
+        with pytest.raises((KeyError, fuse.Unsupported), match="broken"):
+            sweep(engine="fused", **options)
 
 
 @both_engines

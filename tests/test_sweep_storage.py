@@ -15,7 +15,11 @@ import xarray as xr
 import tdl
 from tdl.core import memory
 from tdl.core.random import Streams
-from tdl.sweeps import IncompleteWarning, directory, engines, fingerprint, load
+from tdl.sweeps import IncompleteWarning, load
+from tdl.sweeps.execute import engines
+from tdl.sweeps.programs import agents
+from tdl.sweeps.store import directory, fingerprint
+from tdl.sweeps.store.chunk_files import CheckpointFile
 from tests.sweep_tools import (
     AXES,
     WALK,
@@ -414,13 +418,13 @@ def test_a_change_in_the_true_values_of_any_setting_is_refused(tmp_path):
 
 
 def test_the_first_plan_to_be_written_wins(whole, out, tmp_path, monkeypatch):
-    add = directory.Directory.add
+    add = directory.Store.add
 
     def too_late(self, number, plan):
         shutil.copytree(out / "plan-0", self.path / "plan-0")
         add(self, number, plan)
 
-    monkeypatch.setattr(directory.Directory, "add", too_late)
+    monkeypatch.setattr(directory.Store, "add", too_late)
     xr.testing.assert_identical(sweep(tmp_path / "raced", block_runs=3), whole)
     assert sorted(p.name for p in (tmp_path / "raced").iterdir()) == ["plan-0", "result.nc"]
     assert len(chunks_in(tmp_path / "raced")) == 8
@@ -472,7 +476,7 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(
         options = {"seeds": 1, "engine": engine, "keep_state": True, "checkpoint_seconds": 0}
         return sweep(out, {"alpha": [0.01, 0.02, 0.03]}, agent, env, **horizon, **options)
 
-    unbroken, saved, save = call(None), [], directory.Checkpoint.save
+    unbroken, saved, save = call(None), [], CheckpointFile.save
 
     def save_and_die(self, carry):
         save(self, carry)
@@ -480,8 +484,8 @@ def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as dying:
-        dying.setattr(tdl.sweeps.plan, "LONG_STEPS", 1)
-        dying.setattr(directory.Checkpoint, "save", save_and_die)
+        dying.setattr(agents, "LONG_STEPS", 1)
+        dying.setattr(CheckpointFile, "save", save_and_die)
         for _ in range(3):
             with pytest.raises(KeyboardInterrupt):
                 call(tmp_path)
@@ -494,8 +498,8 @@ def test_a_kernel_that_proves_long_goes_over_to_checkpoints(tmp_path, monkeypatc
     def die(self, carry):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tdl.sweeps.plan, "LONG_STEPS", 2**31)
-    monkeypatch.setattr(directory.Checkpoint, "save", die)
+    monkeypatch.setattr(agents, "LONG_STEPS", 2**31)
+    monkeypatch.setattr(CheckpointFile, "save", die)
     with pytest.raises(KeyboardInterrupt):
         sweep(tmp_path, seeds=1, episodes=None, steps=2**30, checkpoint_seconds=0.01)
 

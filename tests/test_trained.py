@@ -41,3 +41,16 @@ def test_a_cell_with_many_predictions_gives_them_all(keep_state):
     cell = tdl.sweep(learner, env, seeds=1, steps=2, keep_state=keep_state)
     agent, _, state = tdl.trained(learner, env, cell)
     np.testing.assert_allclose([agent.predict(state, s) for s in (0, 1)], rewards / 2)
+
+
+def test_a_kept_state_is_checked_leaf_by_leaf(tmp_path):
+    def walk(states):
+        return tdl.envs.RandomWalk(states=states)
+
+    agent, tasks = tdl.TDLambda(), {"short": walk(3), "long": walk(5)}
+    tdl.sweep(agent, tasks, seeds=1, episodes=1, keep_state=True, out=tmp_path)
+    cell = tdl.load(tmp_path).sel(env="short", seed=0)
+    assert len(tdl.trained(agent, tasks, cell).state.weights.w) == 3
+    # The row is padded to the other task's size, so its bytes alone would pass for that one's.
+    with pytest.raises(ValueError, match=r"state\.weights\.w is float32\[3.*there, and float32\[5"):
+        tdl.trained(agent, {"short": walk(5)}, cell)

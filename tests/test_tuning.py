@@ -11,9 +11,9 @@ import xarray as xr
 import tdl
 from tdl.analysis import SelectionWarning
 from tdl.cli import description
-from tdl.sweeps import jobs
-from tdl.sweeps.design import Design
-from tdl.sweeps.variants import variants
+from tdl.sweeps.grid.comparisons import compare
+from tdl.sweeps.grid.variants import variants
+from tdl.sweeps.programs.jitted import Jitted
 from tests.sweep_tools import count_jobs
 from tests.test_comparisons import (
     AGENTS,
@@ -126,7 +126,7 @@ def test_an_agent_that_always_diverges_is_still_reported():
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_bad_input_is_explained_before_the_tuning(options, message, monkeypatch):
-    monkeypatch.setattr(jobs.Program, "traced", None)
+    monkeypatch.setattr(Jitted, "traced", None)
     with pytest.raises(ValueError, match=message):
         tune(**options)
 
@@ -137,5 +137,5 @@ def test_the_manuals_files_describe_sweeps(tmp_path):
     for text in re.findall(r"```toml\n(.*?)```", page, re.S):
         (tmp_path / "sweep.toml").write_text(text)
         given = description.read(tmp_path / "sweep.toml")
-        counts.append(len(list(variants(Design.of(given["agent"], given["env"], given["axes"])))))
+        counts.append(len(list(variants(compare(given["agent"], given["env"], given["axes"])))))
     assert counts == [1, (2 + 1) * 2]

@@ -17,7 +17,7 @@ from tdl.analysis.layout import (
     paths,
     ties,
 )
-from tdl.sweeps.labels import distinct, label
+from tdl.sweeps.grid.labels import distinct, label
 
 MEMBER = "_member"
 

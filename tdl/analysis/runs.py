@@ -12,7 +12,7 @@ import xarray as xr
 
 from tdl.analysis.layout import TIME, time_of
 from tdl.core import checks
-from tdl.sweeps.upgrade import with_measure_types
+from tdl.sweeps.results.upgrade import with_measure_types
 
 Data: TypeAlias = xr.Dataset | xr.DataArray
 """A sweep's dataset, or an array with a `seed` dimension."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tdl.sweeps.labels import label
+from tdl.sweeps.grid.labels import label
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 

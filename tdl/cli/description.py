@@ -14,7 +14,7 @@ from tdl.cli import formulas
 from tdl.cli.objects import OPTIONS, at, build, check_keys, imported, value_of
 from tdl.core import checks
 from tdl.sweeps import LogUniform, Named, Settings, Tied, Uniform, random_search
-from tdl.sweeps.search import check_count
+from tdl.sweeps.grid.search import check_count
 
 AXES = ("axes", "settings", "search")
 TABLES = ("agent", "agents", "env", "envs", *AXES, "tune")

@@ -13,7 +13,7 @@ from tdl import analysis
 from tdl.analysis import bootstrap, grouping, layout, runs, selection
 from tdl.analysis.tables import plain
 from tdl.core import checks
-from tdl.sweeps.upgrade import with_measure_types
+from tdl.sweeps.results.upgrade import with_measure_types
 
 
 class Report:

@@ -30,7 +30,7 @@ def sweep(
 
     import tdl
     from tdl.cli import description
-    from tdl.sweeps.directory import Directory
+    from tdl.sweeps.store.directory import Store
 
     if distributed:
         jax.distributed.initialize()
@@ -52,5 +52,5 @@ def sweep(
         runs = int(result.runs.sum()) if "seed" not in result.dims else result.diverged.size
         typer.echo(
             f"{runs:,} runs on the {result.attrs['engine']} engine, of which "
-            f"{int(result.diverged.sum()):,} diverged, are in {Directory(out).last_stage().result}"
+            f"{int(result.diverged.sum()):,} diverged, are in {Store(out).last_stage().result}"
         )

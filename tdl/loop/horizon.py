@@ -19,7 +19,7 @@ class Horizon:
     every: int
 
     format_1: ClassVar[bool] = False
-    """Whether the run is to join a sweep stored in format 1. See `tdl.sweeps.upgrade`."""
+    """Whether the run is to join a sweep stored in format 1. See `tdl.sweeps.results.upgrade`."""
 
     @classmethod
     def of(cls, episodes: int | None, steps: int | None, every: int | None) -> "Horizon":

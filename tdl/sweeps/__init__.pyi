@@ -1,11 +1,11 @@
-from .cells import Trained, evaluate, trained
 from .entry import sweep
-from .labels import Named
-from .netcdf import to_netcdf
-from .records import IncompleteWarning, load
-from .saving import restore, save
-from .search import LogUniform, Settings, Uniform, random_search
-from .ties import Tied
+from .grid.labels import Named
+from .grid.search import LogUniform, Settings, Uniform, random_search
+from .grid.ties import Tied
+from .one_run import Trained, evaluate, trained
+from .store.netcdf import to_netcdf
+from .store.reading import IncompleteWarning, load
+from .store.saving import restore, save
 
 __all__ = [
     "IncompleteWarning",

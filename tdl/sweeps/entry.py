@@ -1,5 +1,6 @@
 """Many runs, as one labelled dataset."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,17 @@ from tdl._jax import memo
 from tdl.core import checks
 from tdl.loop import Horizon
 from tdl.loop.measures import Wanted as WantedMeasures
-from tdl.sweeps import engines, plan
-from tdl.sweeps.axes import Axes
-from tdl.sweeps.design import Agents, Design, Envs
-from tdl.sweeps.frame import Frame
-from tdl.sweeps.progress import Wanted
-from tdl.sweeps.reduce import Reduction
-from tdl.sweeps.request import Means, Request, check_devices, check_seeds, check_shard
-from tdl.sweeps.results import Results
-from tdl.sweeps.runner import Runner
+from tdl.sweeps.execute import plan
+from tdl.sweeps.execute.options import Options
+from tdl.sweeps.execute.progress import Progress, Wanted
+from tdl.sweeps.execute.runner import Runner
+from tdl.sweeps.grid.axes import Axes
+from tdl.sweeps.grid.comparisons import Agents, Envs, compare
+from tdl.sweeps.grid.experiment import Experiment, Reduction, check_seeds
+from tdl.sweeps.grid.variants import check_paths
+from tdl.sweeps.programs.building import programs_of, variables_of
+from tdl.sweeps.results import limits
+from tdl.sweeps.results.gather import Results
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 def sweep(
     agent: Agents,
     env: Envs,
-    axes: Axes | Design | None = None,
+    axes: Axes | Experiment | None = None,
     *,
     seeds: int | Sequence[int],
     episodes: int | None = None,
@@ -73,39 +76,56 @@ def sweep(
     Returns:
         A dataset over the axes, `seed`, and `episode` or `step`.
     """
-    design = Design.of(agent, env, axes)
+    experiment = compare(agent, env, axes)._replace(
+        seeds=check_seeds(seeds),
+        horizon=(horizon := Horizon.of(episodes, steps, every)),
+        measures=measures,
+        reduction=Reduction.of(reduce),
+        keep_state=bool(checks.flag("keep_state", keep_state)),
+    )
+    options = Options.of(engine, devices, shard, block_runs, checkpoint_seconds)
+    if experiment.keep_state and experiment.reduction.seed:
+        raise ValueError("keep_state=True keeps every run, so it cannot reduce over seeds")
+    least = horizon.rows * (4 if measures is None else 1)
+    _check_before_splitting(experiment, least, out, shard, progress)
+    return _run(experiment, options, out, same_code, progress)
+
+
+def _check_before_splitting(
+    experiment: Experiment, least: int, out: Any, shard: Any, progress: Wanted
+) -> None:
+    """Splitting a large grid takes long, so first try it with measures of the `least` bytes."""
     if shard is not None and out is None:
         raise ValueError("shard= needs out=, the directory that the shards share")
     if not callable(progress):
         checks.one_of(None, True, False)("progress", progress)
-    frame = Frame(
-        design.dims, check_seeds(seeds), Horizon.of(episodes, steps, every), Reduction.of(reduce)
-    )
-    keep_state = bool(checks.flag("keep_state", keep_state))
-    same_code = bool(checks.flag("same_code", same_code))
-    request = Request(design, frame, measures, keep_state)
-    means = Means(
-        engine=checks.one_of(*engines.ENGINES)("engine", engine),
-        devices=check_devices(devices),
-        hosts=jax.process_count() if devices is None else 1,
-        shard=(0, 1) if shard is None else check_shard(shard),
-        block_runs=checks.optional(checks.count)("block_runs", block_runs),
-        checkpoint_seconds=checks.non_negative("checkpoint_seconds", checkpoint_seconds),
-    )
-    works = request.checked_works(stored=out is not None)
-    request = request.with_findings(works)
-    if out is not None:
-        from tdl.sweeps.stored import Stored
+    if math.prod(experiment.shape[:-1]) > 1000:
+        limits.check_size(experiment, least, 0, stored=out is not None)
 
-        return Stored(out, request, means, same_code=same_code).run(works, progress)
-    parts = [
-        plan.Part(
-            work,
-            plan.make(work, means, stored=False),
-            (*work.variant.rows, range(len(frame.seeds))),
-        )
-        for work in works
-    ]
-    results = Results(request.frame)
-    Runner(request, means, None).run(parts, results, progress)
-    return results.dataset()
+
+def _run(
+    experiment: Experiment, options: Options, out: Any, same_code: bool, progress: Wanted
+) -> "xr.Dataset":
+    same_code = bool(checks.flag("same_code", same_code))
+    programs = programs_of(experiment)
+    variants = [program.variant for program in programs]
+    check_paths(experiment, variants)
+    limits.check(experiment, programs, stored=out is not None)
+    if options.hosts > 1 and jax.process_index() and not callable(progress):
+        progress = False
+    with Progress(progress) as shown:
+        runner = Runner(options, shown)
+        if out is not None:
+            from tdl.sweeps.store.resuming import StoredSweep
+
+            return StoredSweep(out, experiment, runner, same_code=same_code).run(programs)
+        seeds = range(len(experiment.seeds))
+        plans = [
+            plan.make(x, options, runner.waiting, stored=False)._replace(
+                places=(*x.variant.rows, seeds)
+            )
+            for x in programs
+        ]
+        results = Results(experiment, variables_of(programs))
+        runner.run(experiment, plans, results.put)
+    return results.dataset(variants)

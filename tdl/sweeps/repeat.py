@@ -5,64 +5,46 @@ how each kind of block was executed, and a run is repeated in such a block, fill
 """
 
 import json
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from tdl import fuse
 from tdl.core import Record
-from tdl.loop import Horizon
 from tdl.loop.ranges import HIGHEST
-from tdl.sweeps import engines, grid, states, upgrade
-from tdl.sweeps.design import Design
-from tdl.sweeps.jobs import Job
-from tdl.sweeps.paths import Setup
-from tdl.sweeps.reduce import Reduction
-from tdl.sweeps.request import check_devices
-from tdl.sweeps.variants import variants
-from tdl.sweeps.work import Work
+from tdl.sweeps.execute import plan
+from tdl.sweeps.execute.options import Options
+from tdl.sweeps.execute.reduce import reduce
+from tdl.sweeps.grid import trees
+from tdl.sweeps.grid.experiment import Experiment, Reduction
+from tdl.sweeps.grid.paths import Setup
+from tdl.sweeps.grid.variants import variants
+from tdl.sweeps.programs import states
+from tdl.sweeps.programs.agents import AgentProgram
+from tdl.sweeps.results import upgrade
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def describe(work: Work, job: Job, engine: engines.Engine, block: Sequence[int]) -> str:
-    """All that a block's rounding depends on, as JSON."""
-    leaves = jax.tree.leaves(job)
-    varies = [[i for i, x in enumerate(leaves) if x.shape[axis] > 1] for axis in range(work.rank)]
-    return json.dumps(
-        {
-            "kind": _kind(work),
-            "measures": {name: m.source for name, m in work.measures if isinstance(m.source, str)},
-            "engine": engine.name,
-            "platform": engine.device.platform,
-            "layout": getattr(engine, "layout", None),
-            "block": list(map(int, block)),
-            "varies": varies,
-        }
-    )
-
-
 def final_state(setup: Setup, seed: int, cell: "xr.Dataset") -> np.ndarray:
     """The bytes of a run's last state. Raises unless the run gives the cell's measures again."""
     given = json.loads(cell.attrs["configuration"])
-    horizon = Horizon(given["episodes"], given["steps"], given["every"])
-    horizon = upgrade.in_format(horizon, upgrade.version_of(cell))
+    horizon = upgrade.horizon_of(given, upgrade.version_of(cell))
     reduction, nearest = Reduction.of(given["reduce"]), None
-    (variant,) = variants(Design(setup, []))
+    experiment = Experiment(setup, [], [], np.array([seed]), horizon, None, reduction, True)
+    (variant,) = variants(experiment)
     for how in _executions(cell):
         try:
-            work = Work(variant, np.array([seed]), horizon, how["measures"], True)
+            program = AgentProgram(experiment._replace(measures=how["measures"]), variant)
         except ValueError:
             continue  # Another of the sweep's agents had these measures.
-        if how.get("kind", _kind(work)) != _kind(work):
+        if how.get("kind", program.kind) != program.kind:
             continue
-        for run in _copies(work, how):
+        for run in _copies(program, how):
             state = states.pack(run.pop(states.STATE), 0)
-            pairs = [] if reduction.seed else list(_beside(work, run, cell, reduction))
+            pairs = [] if reduction.seed else list(_beside(program, run, cell))
             if all(np.array_equal(x, y, equal_nan=True) for x, y in pairs):
                 return state
             if all(np.allclose(x, y, rtol=1e-4, atol=1e-6, equal_nan=True) for x, y in pairs):
@@ -76,13 +58,6 @@ def final_state(setup: Setup, seed: int, cell: "xr.Dataset") -> np.ndarray:
     return nearest
 
 
-def _kind(work: Work) -> int:
-    """A number that tells apart the variants whose inputs differ in their names or shapes."""
-    loop = work.example.loop
-    leaves = jax.tree.leaves_with_path((loop.agent, loop.env, loop.truth))
-    return zlib.crc32(repr([(jax.tree_util.keystr(path), x.shape) for path, x in leaves]).encode())
-
-
 def _executions(cell: "xr.Dataset") -> Iterator[dict[str, Any]]:
     """The ways in which the cell may have been computed. Format 1 noted only the engine."""
     yield from json.loads(cell.attrs.get("execution", "[]"))
@@ -91,18 +66,15 @@ def _executions(cell: "xr.Dataset") -> Iterator[dict[str, Any]]:
             yield {"measures": None, "engine": engine, "block": [1], "varies": [[]]}
 
 
-def _copies(work: Work, how: dict[str, Any]) -> Iterator[Record]:
+def _copies(program: AgentProgram, how: dict[str, Any]) -> Iterator[Record]:
     """The results of each copy of a run, in a block like the one described."""
-    device, rank = check_devices(None)[0], len(how["block"])
-    kind, _ = engines.select(
-        "xla" if how["engine"] == "xla" else "auto", work.program, device, by_size=False
-    )
-    engine, block = kind(work.program, rank, device), how["block"]
-    if isinstance(engine, engines.Fused):
+    options, block = Options.of("auto", None, None, None), how["block"]
+    record = {name: how.get(name) for name in ("engine", "block", "platform", "layout")}
+    here = plan.resume(program, record | {"reason": ""}, options, finished=True)
+    engine, rank = here.on(options.devices[0]), len(block)
+    if here.engine == "fused":
         block = [min(n, 2) for n in block]  # A kernel's code is the same for any larger grid.
-        if how.get("layout") and how["platform"] == device.platform:
-            engine.layout = fuse.Layout._make(how["layout"])
-    leaves, structure = jax.tree.flatten(grid.cell(work.job((slice(1),), (1,)), (0,)))
+    leaves, structure = jax.tree.flatten(trees.cell(program.inputs((1,)), (0,)))
 
     def widened(i: int, x: np.ndarray) -> np.ndarray:
         sizes = [n if i in varied else 1 for n, varied in zip(block, how["varies"], strict=True)]
@@ -112,17 +84,15 @@ def _copies(work: Work, how: dict[str, Any]) -> Iterator[Record]:
         jax.tree.unflatten(structure, map(widened, range(len(leaves)), leaves)), lambda _: None
     )
     del results[HIGHEST]
-    for index in np.ndindex(grid.extent(results, rank)):
-        yield grid.cell(results, index)
+    for index in np.ndindex(trees.extent(results, rank)):
+        yield trees.cell(results, index)
 
 
 def _beside(
-    work: Work, run: Record, cell: "xr.Dataset", reduction: Reduction
+    program: AgentProgram, run: Record, cell: "xr.Dataset"
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each of a run's measures that the cell has whole, with the cell's."""
-    for name, x in reduction.apply(
-        grid.lift(dict(run), 1), (1,), work.variables, work.horizon
-    ).items():
+    for name, x in reduce(trees.lift(dict(run), 1), (1,), program).items():
         if name in cell and cell[name].size == x.size:
             # Which infinity marks a divergence is the user's to declare.
             yield _unsigned_infinities(x), _unsigned_infinities(cell[name].values)

@@ -1,0 +1,1 @@
+"""A variant's runs, as JAX functions and their inputs."""

@@ -1,0 +1,46 @@
+"""The problems that a sweep's runs face, and their true values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from tdl._jax.compiling import jit_current
+from tdl.core import Env, Target, Tree
+from tdl.core.random import seed_key
+from tdl.loop import problem, truth
+from tdl.sweeps.grid.trees import cell, extent
+
+
+def draw(envs: Env[Any], seeds: np.ndarray) -> Env[Any]:
+    """The grid tree of problems, given those of the environments and the seeds."""
+    if not envs.is_random:
+        return envs
+    rank = seeds.ndim
+    drawn = _tabulate(lambda env: _draw_each(env, seeds.ravel()), envs, rank)
+    return jax.tree.map(lambda x: x.squeeze(rank - 1), drawn)
+
+
+def solve(
+    envs: Env[Any], targets: Target, rank: int, unsolved: truth.Truth, *, needed: bool
+) -> truth.Truth:
+    """The grid tree of true values: one `truth.solve_like` for each problem."""
+
+    def one(pair: tuple[Env[Any], Target]) -> truth.Truth:
+        return truth.solve_like(*pair, unsolved, needed=needed)
+
+    return _tabulate(one, (envs, targets), rank)
+
+
+@jit_current
+def _draw_each(env: Env[Any], seeds: jax.Array) -> Env[Any]:
+    # Not vmap, under which the rounding of a problem would depend on the other seeds.
+    return jax.lax.map(lambda seed: problem(env, seed_key(seed)), seeds)
+
+
+def _tabulate(function: Callable[[Tree], Tree], tree: Tree, rank: int) -> Tree:
+    """The grid tree of `function`'s results on each distinct cell of `tree`."""
+    shape = extent(tree, rank)
+    results = [function(cell(tree, index)) for index in np.ndindex(shape)]
+    return jax.tree.map(lambda *xs: np.stack(xs).reshape(shape + np.shape(xs[0])), *results)

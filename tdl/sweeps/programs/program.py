@@ -1,0 +1,69 @@
+"""A variant's runs, in the form that an engine takes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tdl.core import Record, Tree
+from tdl.sweeps.grid.experiment import Experiment
+from tdl.sweeps.grid.ranges import as_array
+from tdl.sweeps.grid.trees import section
+from tdl.sweeps.grid.variants import Variant
+from tdl.sweeps.programs.jitted import Jitted
+from tdl.sweeps.programs.variables import Arrays, Variables
+
+
+class Program:
+    """The runs of one variant. Constructing it finds bad input, and compiles nothing.
+
+    Attributes:
+        shape: Its rows of each dimension, and its seeds.
+        notes: What its chunks add to the dataset's attributes.
+        most_seeds: How many seeds a block may have.
+        is_long: Whether its runs are known to need checkpoints.
+    """
+
+    jitted: Jitted
+    variables: Variables
+    notes: dict[str, str]
+    most_seeds = sys.maxsize
+    is_long = False
+
+    def __init__(self, experiment: Experiment, variant: Variant) -> None:
+        self.experiment, self.variant = experiment, variant
+        self.shape = (*map(len, variant.rows), len(experiment.seeds))
+        self.rank = len(self.shape)
+
+    def inputs(self, shape: Sequence[int], cut: Sequence[slice] | None = None) -> Tree:
+        """The grid tree of a block's inputs, by default the first block's.
+
+        A short block repeats its last rows, so that every block has the one compiled shape.
+        """
+        everything = [*map(range, self.shape[:-1]), self.experiment.seeds]
+        *rows, seeds = (
+            as_array(every[part]).take(np.arange(n), mode="clip")
+            for every, part, n in zip(everything, cut or map(slice, shape), shape, strict=True)
+        )
+        seeds = seeds.astype(np.uint32)[(None,) * len(rows)]
+        return self._inputs(section(self.variant.setups, rows), seeds, rows)
+
+    def arrays(self, inputs: Tree, results: Record) -> Arrays:
+        """Each variable's grid of values, and `diverged`, from what an engine gave for a block."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """By name, the objects that the first run is made of."""
+        raise NotImplementedError
+
+    def measures(self) -> list[Any]:
+        """What is recorded, in JSON's types."""
+        raise NotImplementedError
+
+    def execution(self, inputs: Tree) -> dict[str, Any]:
+        """What it takes to repeat a run of this block to the bit, beyond the plan."""
+        return {}
+
+    def _inputs(self, setups: Tree, seeds: np.ndarray, rows: Sequence[np.ndarray]) -> Tree:
+        raise NotImplementedError
