@@ -10,6 +10,11 @@ if TYPE_CHECKING:
 ENGINES = ("auto", "fused", "xla")
 LARGE_PRODUCT = 256**3
 """From this many multiplications on, XLA's blocked and threaded matrix products win."""
+SHARDED = "XLA is to split the work among devices: use shard_map for a kernel on each"
+NO_CALL = (
+    'no call asks for a kernel: `tdl.jit` is ordinary JAX with engine="xla", under reverse-mode '
+    "derivatives, and under a vmap that is empty or split among devices"
+)
 NO_LOOP = "the function has no loop, and XLA is as fast without one"
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tdl.fuse import jaxprs
-from tdl.fuse.choice import ENGINES, NO_LOOP, Choice
+from tdl.fuse.choice import ENGINES, NO_CALL, NO_LOOP, Choice
 from tdl.fuse.ir.graph import Unsupported
 from tdl.fuse.lowering import CHOICES
 from tdl.fuse.primitive import fused_p
@@ -31,7 +31,20 @@ def jit(
     _check_engine(engine)
     if function is None:
         return functools.partial(jit, engine=engine, **options)
-    return jax.jit(fused(function, engine=engine), **options)
+    jitted = jax.jit(fused(function, engine=engine), **options)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return jitted(*args, **kwargs)
+        except Exception:
+            # A kernel that Ctrl-C stopped fails. Any call lets Python raise KeyboardInterrupt here.
+            (lambda: None)()
+            raise
+
+    for name in ("trace", "lower", "eval_shape", "clear_cache"):
+        setattr(call, name, getattr(jitted, name))
+    return call
 
 
 def fused(function: Callable[..., Any], *, engine: str = "auto") -> Callable[..., Any]:
@@ -104,8 +117,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
         choices = CHOICES.get()
     finally:
         CHOICES.reset(token)
-    otherwise = 'it has no `tdl.jit`, or only with engine="xla" or under reverse-mode derivatives'
-    return choices or [Choice("xla", _declined(traced.jaxpr.jaxpr, "auto") or otherwise)]
+    return choices or [Choice("xla", _declined(traced.jaxpr.jaxpr, "auto") or NO_CALL)]
 
 
 def _check_engine(engine: str) -> None:

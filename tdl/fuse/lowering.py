@@ -1,12 +1,14 @@
 """What the primitive becomes when JAX compiles it: a call of a kernel, or ordinary JAX."""
 
 import contextvars
+import functools
 import weakref
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -32,7 +34,7 @@ def _lower(
         runs = tuple(axis.size for axis in grid)
         try:
             _check_place(context, engine)
-            mapped = _plan(jaxpr, grid, engine)
+            mapped = _plan(context.module_context.axis_context, jaxpr, grid, engine)
             launch = _launch(mapped)
         except Exception as error:
             if engine == "fused":
@@ -56,7 +58,7 @@ def _check_place(context: Any, engine: str) -> None:
         raise Unsupported("an exported program cannot hold a kernel")
     # Outside shard_map, each device would run the whole kernel.
     if engine == "auto" and _devices(module.axis_context) > 1:
-        raise Unsupported("XLA is to split the work among devices: use shard_map for a kernel each")
+        raise Unsupported(choice.SHARDED)
     ffi.check()
 
 
@@ -67,10 +69,9 @@ def _devices(axes: Any) -> int:
     return getattr(axes, "num_devices", 1)
 
 
-def _plan(jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
+def _plan(axes: Any, jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
     if (program := _programs.get(jaxpr)) is None:
-        cell = jax.jit(jaxprs.as_function(jaxpr), keep_unused=True)
-        program = _programs[jaxpr] = Program(cell.trace(*(x.aval for x in jaxpr.invars)))
+        program = _programs[jaxpr] = _read(jaxpr, axes)
     if engine == "auto" and (reason := choice.slower_than_xla(program)):
         raise Unsupported(reason)
     extents = [
@@ -81,6 +82,32 @@ def _plan(jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
         if any(n > 1 and not axis.results[i] for n, axis in zip(x.shape, grid, strict=False)):
             raise Unsupported("the fused engine cannot tell that a result is the same in all runs")
     return mapped
+
+
+def _read(jaxpr: Any, axes: Any) -> Program:
+    """A cell as a program of its own. Within `shard_map` its types name a mesh, which the
+    arguments of a program may not, so they stay inside `_cell_p`."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def lower(context: Any, *operands: Any) -> Sequence[Any]:
+        module = context.module_context.replace(axis_context=axes)
+        inside = context.replace(module_context=module, avals_in=[x.aval for x in jaxpr.invars])
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mlir.lower_fun(jaxprs.as_function(jaxpr))(inside, *operands)
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        ins, outs = (
+            tuple(jax.core.ShapedArray(x.aval.shape, x.aval.dtype) for x in xs)
+            for xs in (jaxpr.invars, jaxpr.outvars)
+        )
+        cell = functools.partial(_cell_p.bind, results=outs, lower=lower)
+        return Program(jax.jit(cell, keep_unused=True).trace(*ins))
+
+
+_cell_p = core.Primitive("fused_cell")
+_cell_p.multiple_results = True
+_cell_p.def_abstract_eval(lambda *avals, results, lower: results)
+mlir.register_lowering(_cell_p, lambda context, *xs, results, lower: lower(context, *xs))
 
 
 def _launch(mapped: Grid) -> ffi.Launch:

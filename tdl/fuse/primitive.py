@@ -16,11 +16,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src import checkify
 from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from tdl.fuse import jaxprs
+from tdl.fuse.choice import SHARDED
+from tdl.fuse.ir.graph import Unsupported
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -68,8 +71,11 @@ def _batch(
         return results, [None] * len(results)
     args = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
     mapped = jax.vmap(plain, tuple(_dims(ins)), spmd_axis_name=data.spmd_name)
-    if data.spmd_name or data.explicit_mesh_axis or data.size == 0:
-        return mapped(*args), [0] * len(jaxpr.outvars)  # XLA is to share this axis among devices.
+    sharded = data.spmd_name or data.explicit_mesh_axis
+    if sharded and engine == "fused":
+        raise Unsupported(SHARDED)
+    if sharded or data.size == 0:
+        return mapped(*args), [0] * len(jaxpr.outvars)
     outs = tuple(jaxprs.reached(jaxpr, ins))
 
     def batched(*args: Any) -> list[Any]:
@@ -147,10 +153,9 @@ def _split(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
 
 
 def _split_for_remat(saveable: Any, unknown: Sequence[bool], present: Any, eqn: Any) -> Any:
-    call, _ = jaxprs.trace(jax.jit(eqn.params["plain"]), [x.aval for x in eqn.invars])
-    (inner,) = call.eqns
-    eqn = eqn.replace(primitive=inner.primitive, params=inner.params)
-    return pe.partial_eval_jaxpr_custom_rules[eqn.primitive](saveable, unknown, present, eqn)
+    call = _as_jit(eqn.params["plain"], [x.aval for x in eqn.invars])
+    eqn = eqn.replace(primitive=call.primitive, params=call.params)
+    return pe.partial_eval_jaxpr_custom_rules[call.primitive](saveable, unknown, present, eqn)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, plain: Flat, **_: Any) -> list[Any]:
@@ -182,12 +187,25 @@ def _drop_unused(outs: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     return ins, eqn.replace(invars=invars, outvars=outvars, params=params)
 
 
+def _check(*args: Any, jaxpr: Any, plain: Flat, **_: Any) -> Any:
+    """`checkify` must see the operations, or it would pass over them in silence."""
+    call = _as_jit(plain, [jax.typeof(x) for x in args[len(args) - len(jaxpr.invars) :]])
+    return checkify.error_checks[call.primitive](*args, **call.params)
+
+
+def _as_jit(plain: Flat, avals: Sequence[Any]) -> Any:
+    """An equation that calls `plain`, so that the rules of `jit` can stand in for ours."""
+    (call,) = jaxprs.trace(jax.jit(plain), avals)[0].eqns
+    return call
+
+
 batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 pe.custom_partial_eval_rules[fused_p] = _split
 pe.partial_eval_jaxpr_custom_rules[fused_p] = _split_for_remat
 pe.dce_rules[fused_p] = _drop_unused
+checkify.error_checks[fused_p] = _check
 
 
 def _dims(flags: Iterable[bool]) -> list[int | None]:
