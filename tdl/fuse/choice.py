@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from tdl.fuse.ir.graph import Unsupported
 
 if TYPE_CHECKING:
-    from tdl.fuse.program import Program
+    from tdl.fuse.program import Flags, Program
 
 ENGINES = ("auto", "fused", "xla")
 LARGE_PRODUCT = 256**3
 """From this many multiplications on, XLA's blocked and threaded matrix products win."""
+LARGE_LONE_PRODUCT = 1024**3
+"""The same outside any loop, where the loops may make up for it."""
+LARGE_MATRIX, MANY_RUNS = 512**2, 64
 SHARDED = "XLA is to split the work among devices: use shard_map for a kernel on each"
 NO_CALL = (
     'no call asks for a kernel: `tdl.jit` is ordinary JAX with engine="xla", under reverse-mode '
@@ -34,9 +37,18 @@ class Choice(NamedTuple):
     lanes: int = 1
 
 
-def slower_than_xla(program: "Program") -> str:
-    """Why "auto" should leave a supported program to XLA, or else ""."""
-    if (product := program.largest_matrix_product) >= LARGE_PRODUCT:
+def slower_than_xla(program: "Program", runs: int = 1, varying: "Flags" = ()) -> str:
+    """Why "auto" should leave a supported program to XLA, or else "".
+
+    `varying` flags the arguments that differ among the runs. To XLA, a matrix that they share,
+    times a vector of each, is one matrix product.
+    """
+    product = program.largest_matrix_product
+    if program.largest_product_anywhere >= LARGE_LONE_PRODUCT:
+        product = program.largest_product_anywhere
+    if any(varying) and (shared := program.largest_shared_matrix(varying)) >= LARGE_MATRIX:
+        product = max(product, shared * runs * (runs >= MANY_RUNS))
+    if product >= LARGE_PRODUCT:
         return f"XLA is faster at matrix products of {product:,} multiplications"
     return ""
 

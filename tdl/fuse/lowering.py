@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import math
 import weakref
 from collections.abc import MutableMapping, Sequence
 from typing import Any
@@ -65,19 +66,19 @@ def _check_place(context: Any, engine: str) -> None:
 def _devices(axes: Any) -> int:
     """How many devices XLA may split the work among."""
     if isinstance(axes, mlir.SPMDAxisContext):
-        return np.prod([n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes])
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
     return getattr(axes, "num_devices", 1)
 
 
 def _plan(axes: Any, jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
     if (program := _programs.get(jaxpr)) is None:
         program = _programs[jaxpr] = _read(jaxpr, axes)
-    if engine == "auto" and (reason := choice.slower_than_xla(program)):
-        raise Unsupported(reason)
-    extents = [
-        [axis.size if axis.operands[i] else 1 for axis in grid] for i in range(len(jaxpr.invars))
-    ]
+    operands = range(len(jaxpr.invars))
+    extents = [[axis.size if axis.operands[i] else 1 for axis in grid] for i in operands]
     mapped = Grid(program, extents, len(grid), cpu.Host())
+    runs, varying = math.prod(mapped.shape), tuple(math.prod(x) > 1 for x in mapped.extents)
+    if engine == "auto" and (reason := choice.slower_than_xla(program, runs, varying)):
+        raise Unsupported(reason)
     for i, x in enumerate(mapped.results):
         if any(n > 1 and not axis.results[i] for n, axis in zip(x.shape, grid, strict=False)):
             raise Unsupported("the fused engine cannot tell that a result is the same in all runs")

@@ -87,12 +87,18 @@ class Program:
     @functools.cached_property
     def largest_matrix_product(self) -> int:
         """The most multiplications in a loop's product that uses each number `REUSE` times."""
-        sizes = [0]
-        for op in (op for op in self._in_loops() if op.name == "dot_general"):
-            summed = [op.operands[0].shape[d] for d in op.attrs["lhs_contracting_dimensions"]]
-            size = op.result.size * math.prod(summed)
-            sizes.append(size * (size >= REUSE * max(x.size for x in (*op.operands, op.result))))
-        return max(sizes)
+        return _largest_product(self._in_loops())
+
+    @functools.cached_property
+    def largest_product_anywhere(self) -> int:
+        return _largest_product(self.main.walk())
+
+    @_remembered
+    def largest_shared_matrix(self, args: Flags) -> int:
+        """The most elements that a loop multiplies into what `args` vary, and that do not vary."""
+        among = self.varying(args)
+        products = (op for op in self._in_loops() if op.name == "dot_general" and op.result in among)
+        return max((x.size for op in products for x in op.operands if x not in among), default=0)
 
     @_remembered
     def carried_bytes(self, args: Flags) -> int:
@@ -118,6 +124,15 @@ class Program:
     def _in_loops(self) -> Iterator[Op]:
         loops = [region for op in self.main.walk() if op.name == "while" for region in op.regions]
         return (op for loop in loops for op in loop.walk())
+
+
+def _largest_product(ops: Iterator[Op]) -> int:
+    sizes = [0]
+    for op in (op for op in ops if op.name == "dot_general"):
+        summed = [op.operands[0].shape[d] for d in op.attrs["lhs_contracting_dimensions"]]
+        size = op.result.size * math.prod(summed)
+        sizes.append(size * (size >= REUSE * max(x.size for x in (*op.operands, op.result))))
+    return max(sizes)
 
 
 def _fill_returned_blanks(main: Block) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import tdl
 from tdl import fuse
@@ -300,6 +301,17 @@ def test_auto_leaves_to_xla_what_a_kernel_would_not_win():
     assert "no loop" in why(jnp.sin, 3)
     assert "matrix products" in why(powers, 256, 256)
     assert why(powers, 8, 8) == ""
+    assert "matrix products" in why(lambda x: halve((x @ x).sum()), 1024, 1024)
+    assert why(lambda x: halve((x @ x).sum()), 256, 256) == ""
+
+    def iterate(x, matrix):
+        return lax.fori_loop(0, 3, lambda i, x: x @ matrix, x)
+
+    def engine(runs, size):
+        x, matrix = (jax.ShapeDtypeStruct((n, size), np.float32) for n in (runs, size))
+        return tdl.explain(jax.vmap(tdl.jit(iterate), (0, None)), x, matrix)[0].engine
+
+    assert [engine(512, 512), engine(4, 512), engine(10_000, 64)] == ["xla", "fused", "fused"]
     assert tdl.explain(tdl.jit(halve, engine="xla"), 9.0)[0].engine == "xla"
 
 
@@ -332,6 +344,8 @@ def test_debugging_modes():
     assert seen == [9 / 16]
     with jax.debug_nans(), pytest.raises(FloatingPointError, match="log"):
         tdl.jit(lambda x: jnp.log(-halve(x)))(9.0)
+    checked = checkify.checkify(tdl.jit(lambda x: jnp.log(-halve(x))), checkify.float_checks)
+    assert "log" in checked(9.0)[0].get()
 
 
 def test_bad_arguments():
