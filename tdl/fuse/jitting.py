@@ -1,6 +1,7 @@
 """`tdl.jit`: `jax.jit`, with the function compiled to one kernel."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,20 +32,43 @@ def jit(
     _check_engine(engine)
     if function is None:
         return functools.partial(jit, engine=engine, **options)
-    jitted = jax.jit(fused(function, engine=engine), **options)
+    return _Jitted(jax.jit(fused(function, engine=engine), **options), function)
 
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+
+class _Jitted:
+    """What `jax.jit` returns, except that Ctrl-C comes out of it as `KeyboardInterrupt`."""
+
+    # Not in `__dict__`, which JAX's transformations copy to the functions that they return.
+    __slots__ = ("__dict__", "__weakref__", "_jitted")
+
+    def __init__(self, jitted: Any, function: Callable[..., Any]) -> None:
+        self._jitted = jitted
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return jitted(*args, **kwargs)
+            return self._jitted(*args, **kwargs)
         except Exception:
-            # A kernel that Ctrl-C stopped fails. Any call lets Python raise KeyboardInterrupt here.
+            # A stopped kernel fails. Python raises the signal's exception at the next call.
             (lambda: None)()
             raise
 
-    for name in ("trace", "lower", "eval_shape", "clear_cache"):
-        setattr(call, name, getattr(jitted, name))
-    return call
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._jitted, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return _Jitted, (self._jitted, self.__wrapped__)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.trace(*args, **kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted.lower(*args, **kwargs)
 
 
 def fused(function: Callable[..., Any], *, engine: str = "auto") -> Callable[..., Any]:

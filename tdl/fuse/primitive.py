@@ -166,7 +166,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, plain: Flat, **_: Any) -> 
     return _merge(linear, results, [None] * len(args))
 
 
-def _drop_unused(outs: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(outs: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = rest[-1]  # From 0.12, JAX first says which mutable arrays are live.
     if not any(outs):
         return [False] * len(eqn.invars), None
     jaxpr, ins = pe.dce_jaxpr(eqn.params["jaxpr"], outs)

@@ -2,6 +2,7 @@
 
 import functools
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +87,16 @@ def test_a_decorator_with_static_and_donated_arguments():
     assert x.is_deleted()
     assert_same(power(X, 2), jnp.array(X * 4))
     assert (power.__name__, power.__doc__) == ("power", "Doubles or halves.")
+
+
+def test_methods_and_copies():
+    class Halver:
+        @functools.partial(tdl.jit, static_argnums=0)
+        def __call__(self, x):
+            return halve(x)
+
+    assert Halver()(9.0) == cloudpickle.loads(cloudpickle.dumps(tdl.jit(halve)))(9.0) == 9 / 16
+    assert tdl.jit(halve).eval_shape(9.0).shape == ()
 
 
 def test_float64():
