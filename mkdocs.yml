@@ -10,6 +10,7 @@ nav:
   - index.md
   - Start:
       - tutorial.md
+      - jit.md
       - embedding.md
       - testing.md
   - Learn:
@@ -42,6 +43,7 @@ nav:
       - api/planning.md
       - api/values.md
       - api/sweeps.md
+      - api/jit.md
       - api/testing.md
 
 # Under --strict, a page that is missing from the list above fails the build, as does a dead link.

@@ -9,7 +9,16 @@ import numpy as np
 
 import tdl
 from benchmarks import interfaces, usual
-from benchmarks.contenders import Case, Task, against_usual, against_xla, alone, by_run, by_sweep
+from benchmarks.contenders import (
+    Case,
+    Task,
+    against_usual,
+    against_xla,
+    alone,
+    by_run,
+    by_sweep,
+    unchanged,
+)
 
 ON_GPU = jax.default_backend() == "gpu"
 
@@ -79,6 +88,7 @@ CASES = {}
 for name, (task, run) in MAIN.items():
     for size, seeds in zip(("small", "large"), SEEDS[name], strict=True):
         CASES[f"main/{name}/{size}"] = against_usual(task, run, seeds, "fused")
+    CASES[f"jit/{name}"] = unchanged(task, run, SEEDS[name][0])
     CASES[f"xla/{name}"] = against_usual(task, run, SEEDS[name][0], "xla")
     CASES |= {f"one/{name}/{way}": case for way, case in alone(task, run).items()}
 CASES |= {

@@ -89,6 +89,15 @@ def against_usual(task, run, seeds, engine="auto"):
     return Case(ours, lambda: by_usual(run, task.axes), "usual", seeds, task.settings, False)
 
 
+def unchanged(task, run, seeds):
+    """A baseline's own function, through `vmap(tdl.jit(run))`. It has the same random numbers."""
+
+    def ours():
+        return by_usual(tdl.jit(run, engine="fused"), task.axes)
+
+    return Case(ours, lambda: by_usual(run, task.axes), "usual", seeds, task.settings)
+
+
 def against_xla(task, seeds=8):
     ours, baseline = (functools.partial(by_sweep, task, engine) for engine in ("auto", "xla"))
     return Case(ours, baseline, "xla", seeds, task.settings)

@@ -88,13 +88,14 @@ def _plan(axes: Any, jaxpr: Any, grid: Sequence[Axis], engine: str) -> Grid:
 def _read(jaxpr: Any, axes: Any) -> Program:
     """A cell as a program of its own. Within `shard_map` its types name a mesh, which the
     arguments of a program may not, so they stay inside `_cell_p`."""
-    mesh = jax.sharding.get_abstract_mesh()
+    mesh, avals = jax.sharding.get_abstract_mesh(), [x.aval for x in jaxpr.invars]
+    weak = weakref.ref(jaxpr)  # JAX's caches may keep `lower`.
 
     def lower(context: Any, *operands: Any) -> Sequence[Any]:
         module = context.module_context.replace(axis_context=axes)
-        inside = context.replace(module_context=module, avals_in=[x.aval for x in jaxpr.invars])
+        inside = context.replace(module_context=module, avals_in=avals)
         with jax.sharding.use_abstract_mesh(mesh):
-            return mlir.lower_fun(jaxprs.as_function(jaxpr))(inside, *operands)
+            return mlir.lower_fun(jaxprs.as_function(weak()))(inside, *operands)
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         ins, outs = (

@@ -21,6 +21,8 @@ Flags: TypeAlias = tuple[bool, ...]
 """Something that is true or false of each argument."""
 
 REUSE = 64
+SMALL_MATRIX = 128**2
+"""Below this many elements a matrix stays in the cache, however many rows it is applied to."""
 
 LARGEST_LITERAL = 256
 """A constant with more elements is passed in as an argument, rather than written in the code."""
@@ -97,7 +99,9 @@ class Program:
     def largest_shared_matrix(self, args: Flags) -> int:
         """The most elements that a loop multiplies into what `args` vary, and that do not vary."""
         among = self.varying(args)
-        products = (op for op in self._in_loops() if op.name == "dot_general" and op.result in among)
+        products = (
+            op for op in self._in_loops() if op.name == "dot_general" and op.result in among
+        )
         return max((x.size for op in products for x in op.operands if x not in among), default=0)
 
     @_remembered
@@ -131,7 +135,8 @@ def _largest_product(ops: Iterator[Op]) -> int:
     for op in (op for op in ops if op.name == "dot_general"):
         summed = [op.operands[0].shape[d] for d in op.attrs["lhs_contracting_dimensions"]]
         size = op.result.size * math.prod(summed)
-        sizes.append(size * (size >= REUSE * max(x.size for x in (*op.operands, op.result))))
+        least, _, most = sorted(x.size for x in (*op.operands, op.result))
+        sizes.append(size * (size >= REUSE * most and least >= SMALL_MATRIX))
     return max(sizes)
 
 

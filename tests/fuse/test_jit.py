@@ -312,6 +312,7 @@ def test_auto_leaves_to_xla_what_a_kernel_would_not_win():
     assert "no loop" in why(jnp.sin, 3)
     assert "matrix products" in why(powers, 256, 256)
     assert why(powers, 8, 8) == ""
+    assert why(lambda x: lax.fori_loop(0, 3, lambda i, y: y @ x[:64], x), 8192, 64) == ""
     assert "matrix products" in why(lambda x: halve((x @ x).sum()), 1024, 1024)
     assert why(lambda x: halve((x @ x).sum()), 256, 256) == ""
 

@@ -60,7 +60,11 @@ def optimize(module: binding.ModuleRef, target: binding.TargetMachine) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # The emitter has done it.
     passes = binding.create_pass_builder(target, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's own `close` misses this, and leaks 60 kB for each kernel.
+    binding.newpassmanagers.NewPassManager._dispose(manager)
+    manager.detach()
 
 
 @functools.cache
