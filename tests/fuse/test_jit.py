@@ -341,6 +341,22 @@ def test_any_failure_leaves_ordinary_jax(monkeypatch, module, name, stand_in, wh
     assert tdl.jit(halve)(9.0) == 9 / 16
 
 
+def test_code_that_llvm_optimises_into_nonsense_is_compiled_plainly(monkeypatch, tmp_path):
+    optimize, tries = llvm.optimize, []
+
+    def spoil(module, target, fully):
+        tries.append(fully)
+        optimize(module, target, fully)
+        if fully:
+            module.get_function("kernel").linkage = "common"  # Which only a variable may have.
+
+    demanded(halve)(9.0)  # The handler is built once, and is not to be spoilt.
+    monkeypatch.setenv("TDL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(llvm, "optimize", spoil)
+    assert_same(demanded(decay)(X, 0.5), jax.jit(decay)(X, 0.5))
+    assert tries == [True, False]
+
+
 def test_other_platforms_and_exports_get_ordinary_jax():
     text = tdl.jit(halve).trace(9.0).lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in text

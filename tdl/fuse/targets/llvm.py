@@ -21,10 +21,19 @@ def build(
 
     def compile_it() -> bytes:
         target = machine(triple, cpu, features)
-        module = parse(text, target)
-        if link:
-            link(module)
-        optimize(module, target)
+
+        def optimized(*, fully: bool) -> binding.ModuleRef:
+            module = parse(text, target)
+            if link:
+                link(module)
+            optimize(module, target, fully)
+            module.verify()  # Given invalid code, the back end would abort the process.
+            return module
+
+        try:
+            module = optimized(fully=True)
+        except RuntimeError:  # LLVM's combining of shuffles can put a use before its definition.
+            module = optimized(fully=False)
         if triple.startswith("nvptx"):
             return target.emit_assembly(module).encode()
         return target.emit_object(module)
@@ -56,11 +65,16 @@ def parse(text: str, target: binding.TargetMachine) -> binding.ModuleRef:
     return module
 
 
-def optimize(module: binding.ModuleRef, target: binding.TargetMachine) -> None:
+def optimize(module: binding.ModuleRef, target: binding.TargetMachine, fully: bool) -> None:
     options = binding.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # The emitter has done it.
     passes = binding.create_pass_builder(target, options)
-    manager = passes.getModulePassManager()
+    if fully:
+        manager = passes.getModulePassManager()
+    else:
+        manager = binding.create_new_module_pass_manager()
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
     manager.run(module, passes)
     # llvmlite's own `close` misses this, and leaks 60 kB for each kernel.
     binding.newpassmanagers.NewPassManager._dispose(manager)
