@@ -32,10 +32,8 @@ def studies() -> dict[str, str]:
 
 def load(name: str) -> ModuleType:
     """The module of a study."""
-    from tdl.core import checks
-
     if name not in (names := studies()):
-        raise ValueError(f"there is no study {name!r}; {checks.suggest(name, names)}")
+        raise ValueError(f"there is no study {name!r}; the studies are {', '.join(names)}")
     return importlib.import_module(f".{name.replace('-', '_')}", __name__)
 
 

@@ -1,4 +1,4 @@
-"""What every study needs: sweeps with progress, a figure, tables, and somewhere to put them."""
+"""What every study needs: sweeps, a figure, tables, and somewhere to put them."""
 
 import os
 import tempfile
@@ -7,21 +7,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Column, Table
 
 import tdl
 from tdl import analysis
-from tdl.analysis.tables import columns_of, plain
-from tdl.core import checks
-from tdl.sweeps.store import netcdf
-
-LOG_SECONDS = 15
-"""The time between lines of progress, where there is no terminal to draw a bar on."""
 
 
 class Study:
@@ -35,9 +29,9 @@ class Study:
     """
 
     def __init__(self, out: str | os.PathLike, seeds: int, engine: str) -> None:
-        self.seeds = checks.count("seeds", seeds)
-        self.engine = checks.one_of("auto", "fused", "xla")("engine", engine)
-        self.out = Path(out)
+        if not isinstance(seeds, int | np.integer) or seeds < 1:
+            raise ValueError(f"seeds must be a whole number, at least 1, not {seeds!r}")
+        self.out, self.seeds, self.engine = Path(out), int(seeds), engine
         try:  # Find out now, and not after the sweeps, that nothing can be saved.
             self.out.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.out).close()
@@ -49,20 +43,10 @@ class Study:
         self._console, self._log = Console(**literal), Console(stderr=True, **literal)
 
     def sweep(self, name: str, *arguments: Any, **options: Any) -> xr.Dataset:
-        """`tdl.sweep` on the user's seeds and engine, with progress. It is saved as NAME.nc."""
-        began, options = time.perf_counter(), {"seeds": self.seeds, "engine": self.engine} | options
-        with Progress(console=self._log, transient=True, disable=not self._log.is_terminal) as bar:
-            task = bar.add_task(name, total=None)
-            logged = began
-
-            def show(done: float, total: int) -> None:
-                nonlocal logged
-                bar.update(task, completed=done, total=total)
-                if bar.disable and time.perf_counter() > logged + LOG_SECONDS:
-                    logged = time.perf_counter()
-                    self._log.print(f"{name}: {done / total:.0%}")
-
-            result = tdl.sweep(*arguments, progress=show, **options)
+        """`tdl.sweep` on the user's seeds and engine. It is saved as NAME.nc."""
+        began = time.perf_counter()
+        options = {"seeds": self.seeds, "engine": self.engine, **options}
+        result = tdl.sweep(*arguments, **options)
         seconds, runs = time.perf_counter() - began, result.diverged.size
         self._log.print(f"{name}: {runs:,} runs in {seconds:.1f} s ({result.attrs['engine']})")
         self.save(name, result)
@@ -70,7 +54,7 @@ class Study:
 
     def save(self, name: str, dataset: xr.Dataset) -> None:
         """Write a dataset as NAME.nc."""
-        netcdf.write(dataset, self.out / f"{name}.nc")
+        tdl.sweeps.to_netcdf(dataset, self.out / f"{name}.nc")
 
     def axes(self, rows: int = 1, columns: int = 1, size: Any = (4.2, 3.3), **options: Any) -> Any:
         """The figure's panels, each `size` inches, as from `Figure.subplots(rows, columns)`."""
@@ -83,9 +67,9 @@ class Study:
     def table(self, title: str, rows: xr.Dataset | Iterable[Mapping[str, Any]]) -> None:
         """Print rows, or a summary from `tdl.analysis`, and add them to summary.csv."""
         rows = analysis.rows(rows) if isinstance(rows, xr.Dataset) else rows
-        table = [{name: plain(value) for name, value in row.items()} for row in rows]
+        table = [{name: _scalar(value) for name, value in row.items()} for row in rows]
         self.tables.setdefault(title, []).extend(table)
-        names = columns_of(table)
+        names = dict.fromkeys(name for row in table for name in row)
         shown = Table(*(_column(name, table) for name in names), box=box.SIMPLE_HEAD, padding=0)
         for row in table:
             shown.add_row(*(_printed(row.get(name, "")) for name in names))
@@ -103,6 +87,11 @@ class Study:
         self.note(f"Wrote figure.png, summary.csv and the datasets to {self.out}")
 
 
+def _scalar(value: Any) -> Any:
+    """The value, taken out of its array if it is one with no dimensions."""
+    return np.asarray(value)[()] if getattr(value, "shape", None) == () else value
+
+
 def _column(name: str, table: list[dict[str, Any]]) -> Column:
     """Numbers go to the right. On a narrow screen, cells wrap rather than lose their ends."""
     is_text = all(isinstance(row.get(name, ""), str) for row in table)
@@ -111,6 +100,6 @@ def _column(name: str, table: list[dict[str, Any]]) -> Column:
 
 
 def _printed(value: Any) -> str:
-    if isinstance(value, float):
-        value = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    if isinstance(value, float | np.floating):
+        value = f"{value:,.0f}" if 1000 <= abs(float(value)) < 1e9 else f"{value:.4g}"
     return f" {value}"

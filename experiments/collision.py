@@ -51,15 +51,11 @@ def run(study: Study, steps: Annotated[int, "Steps in a run."] = PUBLISHED_STEPS
         ax.set(title=name, ylim=(0, 0.8), ylabel="√VE, over the run" if ax is panels[0] else "")
         ax.set_xscale("log", base=2)
         published = PUBLISHED[name] if steps == PUBLISHED_STEPS else {}
-        for lam in GRID["lam"]:
-            curve = analysis.summarize(errors.sel(lam=lam))
-            lowest = curve.isel(alpha=int(np.argmin(curve.estimate.values)))
-            row = {"method": name, "lam": lam, "log2_alpha": int(np.log2(lowest.alpha))}
-            row |= {"error": lowest.estimate.item()} | {
-                k: lowest[k].item() for k in ("low", "high")
-            }
-            if lam in published:
-                power, error = published[lam]
+        for best in analysis.rows(analysis.best(errors, over="alpha", maximize=False, held_out=0)):
+            row = {"method": name, "lam": best["lam"], "log2_alpha": np.log2(best["alpha"])}
+            row |= {"error": best["estimate"], "low": best["low"], "high": best["high"]}
+            if best["lam"] in published:
+                power, error = published[best["lam"]]
                 analysis.mark_published(ax, [2.0**power], [error])
                 row |= {"paper_log2_alpha": power, "paper_error": error}
             rows.append(row)

@@ -74,8 +74,7 @@ def run(study: Study, alphas: Annotated[int, "How many step sizes, from e^-5 to 
             }
             for row, alpha, error in zip(analysis.rows(best), *PUBLISHED[name], strict=True)
         ]
-        winner = best.isel({axis: best.estimate.argmin(axis)})
-        winners[name] = errors.sel({axis: winner[axis], "alpha": winner.alpha}, drop=True)
+        winners[name] = analysis.tuned(errors, held_out=0).reset_coords(drop=True)
 
         analysis.sensitivity_curves(errors, ax=ax, log=False, legend=False, linewidth=1.2)
         ax.set(xlim=(0, 1), ylim=(0.23, 0.55), xlabel="step size α")

@@ -46,7 +46,7 @@ def run(
         raise ValueError(f"alphas must be at least 2, not {alphas}")
     sizes, few = 2 ** np.linspace(-2, 0.8, alphas) / TILINGS, min(episodes, 20)
 
-    def steps(name: str, agent: tdl.Agent[Any], axes: Any, episodes: int) -> xr.DataArray:
+    def steps(name: str, agent: Any, axes: Any, episodes: int) -> xr.DataArray:
         options = {"episodes": episodes, "measures": ["episode_length"]}
         result = study.sweep(
             name, agent, tdl.envs.MountainCar(), axes | {"alpha": sizes}, **options
@@ -56,8 +56,7 @@ def run(
 
     by_lam = steps("sarsa-lambda", REPLACING, {"lam": LAMS}, episodes)
     by_n = steps("n-step-sarsa", tdl.NStepSarsa(**SHARED), {"n": NS}, episodes)
-    kinds = [steps(name.replace(" ", "-"), agent, {}, few) for name, agent in KINDS.items()]
-    by_kind = xr.concat(kinds, "trace").assign_coords(trace=list(KINDS))
+    by_kind = steps("kinds-of-trace", KINDS, {}, few).rename(agent="trace")
 
     panels = [
         (by_lam, "Sarsa(λ), replacing traces (Fig. 12.10)", episodes, (160, 320)),

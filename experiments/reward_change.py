@@ -30,7 +30,7 @@ AGENTS: dict[str, tdl.Agent[Any]] = {
 
 
 def run(study: Study, steps: Annotated[int, "Real steps after the move."] = 1000) -> None:
-    if study.engine == "fused":
+    if study.engine not in ("auto", "xla"):
         study.note("This study learns on from states with tdl.run, which always uses XLA.")
     old, new = map(tdl.envs.MovingGoalMaze().phase, (0, 1))
     keys = jax.vmap(lambda s: jax.random.split(jax.random.key(s), 3))(jnp.arange(study.seeds)).T

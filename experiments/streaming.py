@@ -1,8 +1,8 @@
 """Streaming deep RL: networks that learn from one sample at a time, and their λ.
 
 The Stream-X agents (Elsayed, Vasan & Mahmood) and QRC(λ) (Elelimy et al., 2025), with their
-published settings and no replay. Returns are those of training, and a score is a run's mean return
-over the last tenth of its steps.
+published settings and no replay. Returns are those of training, and each step counts the return
+of its episode. A score is a run's mean over the last tenth of its steps.
 """
 
 from typing import Annotated, Any
@@ -11,7 +11,6 @@ import xarray as xr
 
 import tdl
 from tdl import analysis
-from tdl.core import checks
 
 from ._study import Study
 
@@ -33,7 +32,9 @@ def run(
     steps: Annotated[int, "Steps in a run. 0 is 500,000, or 5,000,000 on MinAtar."] = 0,
     lams: Annotated[str, "Values of λ to try beside 0.8."] = "0,0.4,0.9,0.95",
 ) -> None:
-    steps = checks.whole(INTERVALS)("steps", steps or (5_000_000 if minatar else 500_000))
+    steps = steps or (5_000_000 if minatar else 500_000)
+    if steps < INTERVALS:
+        raise ValueError(f"steps must be at least {INTERVALS}, not {steps}")
     kind = tdl.envs.MinAtar if minatar else tdl.envs.Gymnax
     envs = {name: kind(name) for name in _items(minatar or tasks)}
     chosen = {name: _agent(name, version, bool(minatar), steps) for name in _items(agents)}
@@ -45,18 +46,18 @@ def run(
     rows, panels = [], study.axes(len(envs), 2, size=(4.8, 3.4), squeeze=False, sharey="row")
     for (task, env), (curves, by_lam) in zip(envs.items(), panels, strict=True):
         chance = study.sweep(f"{task}-random", RANDOM, env, steps=min(steps, 100_000), every=steps)
-        rows += _rows(task, "random policy", chance)
+        rows += _rows(task, "random policy", chance.episode_return)
         for name, agent in chosen.items():
             result = study.sweep(f"{task}-{name}", agent, env, grid, **horizon)
-            final = result.sel(step=result.step > 0.9 * steps)
-            rows += _rows(task, LABELS[name], final)
-            # Without the episode counts each run weighs the same, however short its episodes are.
-            returns, label = result.episode_return, LABELS[name]
-            legend, overall = curves is panels[0, 0], returns.mean("step")
+            label, returns = LABELS[name], result.episode_return
+            rows += _rows(task, label, returns.sel(step=returns.step > 0.9 * steps))
             analysis.learning_curves(
-                returns.sel(lam=PUBLISHED_LAM), ax=curves, label=label, legend=legend
+                returns.sel(lam=PUBLISHED_LAM),
+                ax=curves,
+                label=label,
+                legend=curves is panels[0, 0],
             )
-            analysis.sensitivity_curves(overall, x="lam", ax=by_lam, legend=False, marker="o")
+            analysis.sensitivity_curves(returns, x="lam", ax=by_lam, legend=False, marker="o")
         for ax in (curves, by_lam):
             ax.axhline(analysis.score(chance, "episode_return").median(), color="0.6", ls=":")
         curves.set(title=f"{task}, λ = {PUBLISHED_LAM}", ylabel="return")
@@ -70,7 +71,8 @@ def run(
 
 
 def _agent(name: str, version: int, minatar: bool, steps: int) -> tdl.Agent[Any]:
-    checks.one_of(*LABELS)("an agent", name)
+    if name not in LABELS:
+        raise ValueError(f"there is no agent {name!r}; the agents are {', '.join(LABELS)}")
     network = tdl.networks.ConvNet() if minatar else None
     if name == "ac":
         return tdl.stream_ac(version, network=network)
@@ -85,8 +87,8 @@ def _items(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _rows(task: str, agent: str, result: xr.Dataset) -> list[dict[str, Any]]:
-    summary = analysis.summarize(result, "episode_return", statistic="median")
+def _rows(task: str, agent: str, returns: xr.DataArray) -> list[dict[str, Any]]:
+    summary = analysis.summarize(returns, statistic="median")
     table = analysis.rows(
         summary[["estimate", "low", "high", "diverged"]].rename(estimate="return")
     )

@@ -2,12 +2,11 @@
 
 import inspect
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from tdl.experiments import load
+from tdl.experiments import load, studies
 from tdl.experiments import reproduce as run_study
 
 PASS_ON_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -33,16 +32,23 @@ def reproduce(
         typer.echo(context.get_help())
         if name is not None:
             typer.echo()
-            _options(name, load(name), ["--help"])
+            _options(name, ["--help"])
     elif name is None or name.startswith("-"):
         raise ValueError("name a study first, as in `tdl reproduce lambda-vs-n`; see `tdl list`")
     else:
-        options = _options(name, load(name), context.args)
+        from tdl.core import checks  # These start JAX, which --help does without.
+        from tdl.fuse.choice import ENGINES
+
+        checks.one_of(*ENGINES)("engine", engine)
+        options = _options(name, context.args)
         run_study(name, out, seeds=seeds, engine=engine, **options)
 
 
-def _options(name: str, study: ModuleType, arguments: list[str]) -> dict[str, Any]:
+def _options(name: str, arguments: list[str]) -> dict[str, Any]:
     """Parse a study's own options: the parameters of its `run`, after the first."""
+    from tdl.core import checks
+
+    study = load(checks.one_of(*studies())("the study", name))
 
     def collect(**options: Any) -> dict[str, Any]:
         return options
