@@ -108,6 +108,18 @@ def test_panels_share_one_legend():
     assert not any(ax.get_legend() for ax in figure.axes)
 
 
+def test_facets_stay_within_a_subfigure():
+    figure = Figure((12, 3), layout="constrained")
+    left, right = figure.subfigures(1, 2)
+    winners = analysis.tuned(comparison(True), "rms_error")
+    assert analysis.facets(analysis.learning_curves, winners, figure=left) is figure
+    figure.draw_without_rendering()
+    assert figure.get_size_inches().tolist() == [12, 3]
+    assert (len(left.axes), len(right.axes), len(figure.legends)) == (2, 0, 0)
+    legend = left.legends[0].get_window_extent()
+    assert left.axes[-1].bbox.x1 <= legend.x0 < legend.x1 <= right.bbox.x0
+
+
 def test_intervals_and_profiles_are_drawn(ax):
     x = on_tasks(np.random.default_rng(0).normal(size=(3, 2, 8)))
     chances = analysis.probability_of_improvement(x)

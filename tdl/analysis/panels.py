@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from tdl.analysis import grouping, layout, style
 from tdl.analysis.runs import Data, measured
@@ -17,15 +17,18 @@ def facets(
     measure: str | None = None,
     *,
     by: str | Iterable[str] = "env",
-    figure: Figure | None = None,
+    figure: Figure | SubFigure | None = None,
     **options: Any,
 ) -> Figure:
     """A panel for each value of the axis `by`, or with two axes a row for each value of the first.
 
     Args:
         plot: Such as `learning_curves`. It is called with each part of the measure, and `ax=`.
-        figure: Where to draw. By default on a new pyplot figure.
+        figure: A figure or subfigure to draw on. By default a new pyplot figure.
         options: Passed to `plot`.
+
+    Returns:
+        The whole figure, which can be saved.
     """
     values = (flagged if options.get("tune") else measured)(data, measure, options.get("maximize"))
     axes = layout.named(values, by, "by")
@@ -41,8 +44,8 @@ def facets(
 
 def share_legend(panels: Sequence[Axes]) -> Figure:
     """Replace the panels' legends by one beside them all, if they say the same."""
-    figure = panels[0].get_figure(root=True)
-    assert figure is not None
+    figure, root = panels[0].figure, panels[0].get_figure(root=True)
+    assert root is not None
     legends = [legend for ax in panels if (legend := ax.get_legend())]
     entries: list[Any] = [list(zip(*ax.get_legend_handles_labels(), strict=True)) for ax in panels]
     keys = {str([(name, line.get_color()) for line, name in entry]) for entry in entries}
@@ -50,6 +53,6 @@ def share_legend(panels: Sequence[Axes]) -> Figure:
         for legend in legends:
             legend.remove()
         lines, names = panels[0].get_legend_handles_labels()
-        place: Any = "outside right upper" if figure.get_constrained_layout() else "upper right"
+        place: Any = "outside right upper" if root.get_constrained_layout() else "upper right"
         figure.legend(lines, names, loc=place, frameon=False, fontsize="small")
-    return figure
+    return root

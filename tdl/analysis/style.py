@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from tdl.analysis.tables import plain
 
@@ -58,7 +58,9 @@ def caption(settings: Mapping[str, Any]) -> str:
     )
 
 
-def panels(count: int, columns: int | None = None, figure: Figure | None = None) -> list[Axes]:
+def panels(
+    count: int, columns: int | None = None, figure: Figure | SubFigure | None = None
+) -> list[Axes]:
     """Panels in rows, on the given figure or else on a new one."""
     if figure is None:
         from matplotlib import pyplot
@@ -66,7 +68,8 @@ def panels(count: int, columns: int | None = None, figure: Figure | None = None)
         figure = pyplot.figure(layout="constrained")
     columns = columns or (count if count <= 3 else math.ceil(math.sqrt(count)))
     rows = -(-count // columns)
-    figure.set_size_inches(1 + 4.2 * columns, 0.4 + 3.3 * rows)
+    if isinstance(figure, Figure):  # A subfigure's size is its parent's to set.
+        figure.set_size_inches(1 + 4.2 * columns, 0.4 + 3.3 * rows)
     return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
