@@ -51,17 +51,14 @@ def run(
             result = study.sweep(f"{task}-{name}", agent, env, grid, **horizon)
             label, returns = LABELS[name], result.episode_return
             rows += _rows(task, label, returns.sel(step=returns.step > 0.9 * steps))
-            analysis.learning_curves(
-                returns.sel(lam=PUBLISHED_LAM),
-                ax=curves,
-                label=label,
-                legend=curves is panels[0, 0],
-            )
+            published = returns.sel(lam=PUBLISHED_LAM)
+            analysis.learning_curves(published, ax=curves, label=label, legend=False)
             analysis.sensitivity_curves(returns, x="lam", ax=by_lam, legend=False, marker="o")
         for ax in (curves, by_lam):
             ax.axhline(analysis.score(chance, "episode_return").median(), color="0.6", ls=":")
         curves.set(title=f"{task}, λ = {PUBLISHED_LAM}", ylabel="return")
         by_lam.set(title=f"{task}, over the whole run", ylabel="")
+    panels[0, 0].legend(frameon=False, fontsize="small", loc="lower right", borderaxespad=2.5)
     study.figure.supxlabel(
         f"Stream-X of {version}. Means of {study.seeds} runs, with 95% intervals. "
         "The dotted line is the random policy.",

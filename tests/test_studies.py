@@ -46,7 +46,8 @@ def test_the_views_agree_until_the_weights_move(smallest):
 
 
 def test_lambda_vs_n_meets_the_book(tmp_path):
-    minima, differences = experiments.reproduce("lambda-vs-n", tmp_path, seeds=1000).tables.values()
+    study = experiments.reproduce("lambda-vs-n", tmp_path, seeds=1000, alphas=26)
+    minima, differences = study.tables.values()
     assert len(minima) == 34
     for row in minima:
         assert row["error"] == pytest.approx(row["book_error"], abs=0.015), row
