@@ -1,7 +1,9 @@
 """Kernels on disk."""
 
 import concurrent.futures
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -76,3 +78,13 @@ def test_concurrent_writers_and_eviction(monkeypatch):
         assert all(pool.map(get, range(400)))
     cache.cached(bytes, "one more")
     assert len(list(cache.directory().iterdir())) <= 20
+
+
+def test_loaded_code_can_be_collected_as_part_of_a_cycle():
+    code = llvm.build("define void @f() { ret void }", llvm.binding.get_process_triple(), "", "")
+    cycle = [llvm.load(code, "f")[1]]
+    cycle.append(cycle)
+    engine = weakref.ref(cycle[0])
+    del cycle
+    gc.collect()
+    assert engine() is None

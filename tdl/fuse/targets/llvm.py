@@ -1,6 +1,7 @@
 """Stage 6: LLVM, through llvmlite."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -60,7 +61,9 @@ def machine(triple: str, cpu: str, features: str) -> binding.TargetMachine:
 def parse(text: str, target: binding.TargetMachine) -> binding.ModuleRef:
     # A context of its own frees all with the module, and keeps threads apart.
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
-    module = binding.parse_assembly(header + text, binding.create_context())
+    module = binding.parse_assembly(header + text, context := binding.create_context())
+    # In a cycle, the garbage collector would free the context first, and then crash on the module.
+    weakref.finalize(module, lambda kept: None, context)
     module.verify()
     return module
 
