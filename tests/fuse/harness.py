@@ -48,8 +48,8 @@ def steering(values):
     return np.asarray(values, getattr(values, "dtype", np.int32))[:, None]
 
 
-def by_xla(function, *args):
-    compiled = jax.jit(function, compiler_options=QUICK)
+def by_xla(function, *args, **options):
+    compiled = jax.jit(function, compiler_options=QUICK | options)
     cells = [
         compiled(*(np.broadcast_to(x, GRID + x.shape[2:])[index] for x in args))
         for index in np.ndindex(GRID)
