@@ -34,6 +34,7 @@ nav:
   - Inside:
       - performance.md
       - architecture.md
+      - compiler.md
   - API reference:
       - api/core.md
       - api/agents.md
