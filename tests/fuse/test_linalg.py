@@ -24,9 +24,11 @@ DTYPES = ["float32", "float64", "complex64", "complex128"]
 
 
 def matrices(dtype, *shape):
+    """Their singular values are far apart, so that rounding hardly moves their singular vectors."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=GRID + shape) + 1j * rng.normal(size=GRID + shape)
-    return (x if np.dtype(dtype).kind == "c" else x.real).astype(dtype)
+    u, s, vh = np.linalg.svd(x if np.dtype(dtype).kind == "c" else x.real, full_matrices=False)
+    return (u * np.linspace(4, 1, s.shape[-1]) @ vh).astype(dtype)
 
 
 def factorisations(tall, b):
@@ -42,7 +44,7 @@ def factorisations(tall, b):
         "triangular": lax.linalg.triangular_solve(square, b.mT, **options),
         "qr": (jnp.linalg.qr(tall, "complete"), jnp.linalg.qr(tall.mT)),
         "ormqr": lax.linalg.ormqr(reflectors.mT, scales, tall, transpose=True),
-        "eigh": jnp.linalg.eigh(square, "U", symmetrize_input=False),
+        "eigh": jnp.linalg.eigh(jnp.triu(tall.mT.conj() @ tall), "U", symmetrize_input=False),
         "svd": (jnp.linalg.svd(tall), jnp.linalg.svd(tall.mT, compute_uv=False)),
         "svd by qr": lax.linalg.svd(
             tall, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR

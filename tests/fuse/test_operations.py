@@ -260,7 +260,7 @@ def control(seed):
             ),
             "switch": lax.switch(choice, branches, x + 3, y + 3),
             "scan": lax.scan(lambda total, row: (total + row, total), y[0], x),
-            "blank": jnp.where(jnp.arange(9)[:, None] < times, rows, 0),
+            "blank": jnp.where(jnp.arange(9)[:, None] < times, rows, 0).ravel(),
         }
 
     return (

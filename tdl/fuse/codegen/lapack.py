@@ -5,7 +5,6 @@ import importlib
 import math
 from typing import NamedTuple, TypeAlias
 
-import llvmlite.binding as binding
 import numpy as np
 
 from tdl.fuse.codegen.complex_math import PARTS
@@ -56,6 +55,8 @@ def arguments(op: Op) -> list[Argument]:
 
 def symbol(routine: str) -> str:
     """The name that a kernel calls. Its address changes between processes, and cached code not."""
+    from llvmlite import binding  # Only building a kernel needs LLVM.
+
     binding.add_symbol(name := f"scipy_{routine}", _address(routine))
     return name
 

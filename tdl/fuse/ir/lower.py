@@ -33,7 +33,8 @@ def lower(traced: Any, platform: str) -> Any:
 def _parameters() -> Any:
     stablehlo.register_stablehlo_passes()
     rule = mlir.lower_fun(jax.jit(_threefry), multiple_results=True)
-    return mlir.LoweringParameters(((jax.extend.random.threefry2x32_p, rule),))
+    overrides = ((jax.extend.random.threefry2x32_p, rule),)
+    return mlir.LoweringParameters(overrides, hoist_constants_as_args=False)
 
 
 def _threefry(k0: Any, k1: Any, x: Any, y: Any) -> tuple[Any, Any]:
