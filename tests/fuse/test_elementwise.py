@@ -171,6 +171,17 @@ def test_complex_numbers(dtype, layouts):
     check(on_complex_numbers, *args, layouts=layouts, rtol=close, atol=close)
 
 
+def test_complex_zeros_and_infinities():
+    def function(x, y):
+        z = lax.complex(x, y)
+        results = [f(z) for f in (lax.abs, lax.exp, lax.log, lax.sqrt, lambda z: 1 / z)]
+        return [(w.real, w.imag) for w in results]
+
+    parts = [[0, np.inf, 1, -np.inf, -1, -1], [0, 0, np.inf, 0, 0, -0.0]]
+    x, y = np.tile(np.float32(parts)[:, None, None], (*GRID, 1))
+    check(function, x, y, layouts=one_layout(1), rtol=1e-6, atol=1e-7)
+
+
 def test_booleans():
     check(on_booleans, *operands(bool, [False, True]), layouts=LAYOUTS[1:3])
 

@@ -81,7 +81,7 @@ Complex: TypeAlias = tuple[Real, Real]
 
 def _call(name: str, *xs: Real) -> Real:
     b, values = xs[0].b, [x.value for x in xs]
-    if name in ("fabs", "sqrt", "copysign"):
+    if name in ("fabs", "sqrt"):
         return Real(b, b.intrinsic(name, *values))
     return Real(b, vector_math.call(b, name, *values, in_vectors=b.simd))
 
@@ -110,7 +110,7 @@ def _multiply(z: Complex, w: Complex) -> Complex:
 def _divide(z: Complex, w: Complex) -> Complex:
     """Smith's method: both are first scaled by the divisor's larger part."""
     larger = _where(abs(w[0]) < abs(w[1]), w[1], w[0])
-    c, d = w[0] / larger, w[1] / larger
+    c, d = (_where(part.equals(larger), 1, part / larger) for part in w)  # Also if it is infinite.
     (x, y), size = _multiply(z, (c, -d)), w[0] * c + w[1] * d
     by_zero = larger.equals(0)
     return _where(by_zero, z[0] * math.inf, x / size), _where(by_zero, z[1] * math.inf, y / size)
@@ -143,8 +143,9 @@ def _sqrt(z: Complex) -> Complex:
     """Its parts have the sizes t = √((|z| + |x|) / 2) and |y| / 2t."""
     x, y = z
     t = _call("sqrt", _abs(z) / 2 + abs(x) / 2)
-    other = _where(t.equals(0), 0, abs(y) / (t * 2))
-    return _where(x < 0, other, t), _call("copysign", _where(x < 0, t, other), y)
+    other = _where(t.equals(0), 0, _where(abs(y).equals(math.inf), math.inf, abs(y) / (t * 2)))
+    size = _where(x < 0, t, other)
+    return _where(x < 0, other, t), _where(y < 0, -size, size)  # As in XLA, y = −0 counts as +0.
 
 
 def _power(z: Complex, w: Complex) -> Complex:
