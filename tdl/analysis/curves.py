@@ -163,7 +163,7 @@ def draw(
         (curve,) = ax.plot(at, np.where(finite, y, np.nan), label=name.strip(), **defaults | line)
         colour, banded = curve.get_color(), finite & np.isfinite(low) & np.isfinite(high)
         # Around an exploding estimate, a band may reach far to both sides and flood the plot.
-        banded &= (abs(y) < 20 * typical) | (np.minimum(-low, high) < 0)
+        banded &= (abs(y) < 20 * typical) | (np.maximum(low, -high) > abs(y) / 20)
         ax.fill_between(at, low, high, where=banded, color=colour, alpha=0.18, linewidth=0)
         if (last := np.flatnonzero(finite[:-1] & ~finite[1:])).size:
             ax.plot(at[last], y[last], "x", color=colour)
