@@ -27,6 +27,7 @@ nav:
   - Experiment:
       - sweeps.md
       - comparisons.md
+      - functions.md
       - command-line.md
       - analysis.md
       - reports.md

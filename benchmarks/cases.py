@@ -15,6 +15,7 @@ from benchmarks.contenders import (
     against_usual,
     against_xla,
     alone,
+    as_function,
     by_run,
     by_sweep,
     unchanged,
@@ -88,6 +89,7 @@ CASES = {}
 for name, (task, run) in MAIN.items():
     for size, seeds in zip(("small", "large"), SEEDS[name], strict=True):
         CASES[f"main/{name}/{size}"] = against_usual(task, run, seeds, "fused")
+        CASES[f"function/{name}/{size}"] = as_function(task, run, seeds)
     CASES[f"jit/{name}"] = unchanged(task, run, SEEDS[name][0])
     CASES[f"xla/{name}"] = against_usual(task, run, SEEDS[name][0], "xla")
     CASES |= {f"one/{name}/{way}": case for way, case in alone(task, run).items()}

@@ -5,6 +5,7 @@ gives a row of scores for each seed. Importing tdl is part of setting up, and so
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,6 +47,19 @@ def by_sweep(task, engine="auto"):
         result = tdl.sweep(agent, env, task.axes, seeds=seeds, engine=engine, **task.horizon)
         go.engine = result.attrs["engine"]
         return lambda: result[task.measure].mean(time, skipna=False).transpose("seed", ...).values
+
+    return go
+
+
+def by_function(run, axes):
+    """`run` as it is, over the same grid as `by_usual`."""
+    names = list(inspect.signature(run).parameters)[1:]
+    named = {name: np.array(x, float) for name, x in zip(names, axes.values(), strict=False)}
+
+    def go(seeds):
+        result = tdl.sweep_function(run, named, seeds=seeds, progress=False)
+        go.engine = result.attrs["engine"]
+        return lambda: result.value.transpose("seed", ...).values
 
     return go
 
@@ -96,6 +110,11 @@ def unchanged(task, run, seeds):
         return by_usual(tdl.jit(run, engine="fused"), task.axes)
 
     return Case(ours, lambda: by_usual(run, task.axes), "usual", seeds, task.settings)
+
+
+def as_function(task, run, seeds):
+    ours, baseline = (functools.partial(by, run, task.axes) for by in (by_function, by_usual))
+    return Case(ours, baseline, "usual", seeds, task.settings)
 
 
 def against_xla(task, seeds=8):

@@ -91,7 +91,7 @@ def in_new_process(name, contender):
 def best(name, contender):
     """XLA's speed can differ threefold between processes, so quick cases get three."""
     tries = [in_new_process(name, contender)]
-    if name.startswith("main") or tries[0][0]["cold"] < QUICK_SECONDS:
+    if name.startswith(("main", "function")) or tries[0][0]["cold"] < QUICK_SECONDS:
         tries += [in_new_process(name, contender) for _ in range(2)]
     figures, scores = tries[0]
     return figures | {kind: min(x[kind] for x, _ in tries) for kind in ("warm", "cold")}, scores

@@ -65,6 +65,7 @@ from .sweeps import (
     restore,
     save,
     sweep,
+    sweep_function,
     trained,
 )
 from .tuning import tune
@@ -151,6 +152,7 @@ __all__ = [
     "stream_sarsa",
     "stream_td",
     "sweep",
+    "sweep_function",
     "sweeps",
     "testing",
     "traces",

@@ -46,8 +46,27 @@ def own_agent(rule=lambda delta: delta):
     return Mine()
 
 
-def sweep(out=None, axes=AXES, agent=TD, env=WALK, **options):
+def descend(key, lam, alpha, width=2, steps=5, repeats=1):
+    """A user's own function: noisy descent with momentum on a bowl."""
+
+    def update(i, carry):
+        w, z, key = carry
+        z = lam * z + w + jax.random.uniform(jax.random.fold_in(key, i), (width,)) - 0.5
+        return w - alpha * z, z, key
+
+    def step(carry, key):
+        w, z, _ = jax.lax.fori_loop(0, repeats, update, (*carry, key))
+        return (w, z), (w**2).sum()
+
+    _, loss = jax.lax.scan(step, (jnp.ones(width), jnp.zeros(width)), jax.random.split(key, steps))
+    return {"loss": loss, "wins": (loss < 1).sum()}
+
+
+def sweep(out=None, axes=AXES, agent=TD, env=WALK, function=False, **options):
     """By default, four blocks of two seeds."""
+    if function:
+        options = {"seeds": 8, "block_runs": 12} | options
+        return tdl.sweep_function(descend, axes, out=out, **options)
     options = {"seeds": 8, "episodes": 5, "block_runs": 12} | options
     return tdl.sweep(agent, env, axes, out=out, **options)
 

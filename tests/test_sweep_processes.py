@@ -106,6 +106,7 @@ def test_two_hosts_share_the_work_and_give_the_bits_of_one(tmp_path, spawn):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     calls = [{"engine": "xla"}, {"seeds": 5, "reduce": "seed"}, {"out": tmp_path / "shared"}]
+    calls.insert(2, {"function": True, "engine": "xla"})
     processes = [
         spawn(
             *(call | {"save": tmp_path / f"{host}-{i}.nc"} for i, call in enumerate(calls)),
@@ -115,7 +116,7 @@ def test_two_hosts_share_the_work_and_give_the_bits_of_one(tmp_path, spawn):
         for host in range(2)
     ]
     assert [len(finish(process)[0]) for process in processes] == [2, 2]
-    for host, i in np.ndindex(2, 3):
+    for host, i in np.ndindex(2, 4):
         alone = sweep(**calls[i] | {"out": None})
         xr.testing.assert_equal(xr.load_dataset(tmp_path / f"{host}-{i}.nc"), alone)
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "shared" / "result.nc"), alone)

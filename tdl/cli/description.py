@@ -1,5 +1,6 @@
-"""A sweep described in TOML, as the arguments of `tdl.sweep` or `tdl.tune`."""
+"""A sweep described in TOML, as arguments of `tdl.sweep`, `tdl.tune` or `tdl.sweep_function`."""
 
+import functools
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ import numpy as np
 
 import tdl
 from tdl.cli import formulas
-from tdl.cli.objects import OPTIONS, at, build, check_keys, imported, value_of
+from tdl.cli.objects import OPTIONS, at, build, check_arguments, check_keys, imported, value_of
 from tdl.core import checks
 from tdl.sweeps import LogUniform, Named, Settings, Tied, Uniform, random_search
 from tdl.sweeps.grid.search import check_count
@@ -19,6 +20,16 @@ from tdl.sweeps.grid.search import check_count
 AXES = ("axes", "settings", "search")
 TABLES = ("agent", "agents", "env", "envs", *AXES, "tune")
 TUNE = ("measure", "maximize", "statistic", "final_seeds")
+OF_FUNCTION = (
+    "function",
+    "arguments",
+    "static",
+    "seeds",
+    "measures",
+    "reduce",
+    "engine",
+    "block_runs",
+)
 RANGE = ("from", "to", "count", "log")
 OBJECT = {"type", "import"}
 
@@ -29,19 +40,23 @@ def read(path: Path) -> dict[str, Any]:
     If the file has a [tune], the entry "tune" holds the arguments that only `tdl.tune` takes.
     """
     table = _parse(path)
-    check_keys(table, OPTIONS + TABLES, "")
+    # A user's own modules lie beside the file or in the working directory. They stay on the path
+    # because their functions may import more while the sweep runs.
+    sys.path += [p for p in (str(path.resolve().parent), str(Path.cwd())) if p not in sys.path]
+    if "function" in table:
+        return _of_function(table)
+    check_keys(table, (*OPTIONS, *TABLES, "function"), "")
     for name in ("agent", "agents", "env", "envs", "tune"):
         _table(table.get(name, {}), name)
     if ("agent" in table) == ("agents" in table):
-        raise ValueError(f"{path} needs either one [agent], or several [agents.NAME]")
+        raise ValueError(
+            f"{path} needs either one [agent], or several [agents.NAME], or a function"
+        )
     if ("env" in table) == ("envs" in table):
         raise ValueError(
             f'{path} needs an [env], with a line such as type = "RandomWalk", or else several '
             "[envs.NAME]"
         )
-    # A user's own modules lie beside the file or in the working directory. They stay on the path
-    # because their functions may import more while the sweep runs.
-    sys.path += [p for p in (str(path.resolve().parent), str(Path.cwd())) if p not in sys.path]
     options = {name: table[name] for name in (*OPTIONS, "tune") if name in table}
     check_keys(options.get("tune", {}), TUNE, "tune.")
     if "measures" in options:
@@ -51,6 +66,26 @@ def read(path: Path) -> dict[str, Any]:
     return options | {
         "agent": build(table["agent"], "agent", tdl.Agent) if "agent" in table else agents,
         "env": build(table["env"], "env", tdl.Env) if "env" in table else envs,
+        "axes": _axes(table, ""),
+    }
+
+
+def _of_function(table: dict[str, Any]) -> dict[str, Any]:
+    for key in table.keys() & {*OPTIONS, *TABLES} - {*OF_FUNCTION, *AXES}:
+        raise ValueError(f"a sweep of a function has no {key!r}; its parameters go in [arguments]")
+    check_keys(table, OF_FUNCTION + AXES, "")
+    options = {name: table[name] for name in OF_FUNCTION if name in table}
+    if not isinstance(name := options["function"], str):
+        raise TypeError('function must be a line such as function = "module:name"')
+    if not callable(function := imported(name, "function")):
+        raise TypeError(f"function must name a function, and {name!r} does not")
+    given = _table(options.pop("arguments", {}), "arguments")
+    arguments = {key: value_of(x, f"arguments.{key}") for key, x in given.items()}
+    check_arguments(function, arguments, "arguments")
+    if "measures" in options:
+        options["measures"] = _measures(options["measures"])
+    return options | {
+        "function": functools.partial(function, **arguments),
         "axes": _axes(table, ""),
     }
 

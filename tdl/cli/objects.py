@@ -40,10 +40,7 @@ def build(table: Any, key: str, base: type) -> Any:
         raise ValueError(f"{key}.type cannot be {name!r}; {choices}, or your own as 'module:Name'")
     make = known.get(name) or imported(name, f"{key}.type")
     arguments = {k: value_of(x, f"{key}.{k}") for k, x in table.items() if k != "type"}
-    with at(f"{key}.type"):
-        parameters = inspect.signature(make).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        check_keys(arguments, ["type", *parameters], f"{key}.")
+    parameters = check_arguments(make, arguments, key, "type")
     for field, value in arguments.items():
         default = getattr(parameters.get(field), "default", None)
         if isinstance(default, float) and type(value) is int:
@@ -58,6 +55,17 @@ def build(table: Any, key: str, base: type) -> Any:
     if not isinstance(made, base):
         raise TypeError(f"{key}.type must name a tdl.{base.__name__}, and {name!r} does not")
     return made
+
+
+def check_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any], key: str, *others: str
+) -> Mapping[str, inspect.Parameter]:
+    """A function's parameters. Raises at an argument that is none of them, nor of `others`."""
+    with at(".".join([key, *others])):
+        parameters = inspect.signature(function).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        check_keys(arguments, [*others, *parameters], f"{key}.")
+    return parameters
 
 
 def _types(base: type) -> dict[str, Callable[..., Any]]:

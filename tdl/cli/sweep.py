@@ -44,6 +44,8 @@ def sweep(
     if "tune" in options:
         tuning, final = tdl.tune(**options.pop("tune"), **options)
         result = tuning if final is None else final
+    elif "function" in options:
+        result = tdl.sweep_function(**options)
     else:
         result = tdl.sweep(**options)
     if missing := result.attrs["missing_runs"]:

@@ -1,4 +1,4 @@
-from .entry import sweep
+from .entry import sweep, sweep_function
 from .grid.labels import Named
 from .grid.search import LogUniform, Settings, Uniform, random_search
 from .grid.ties import Tied
@@ -21,6 +21,7 @@ __all__ = [
     "restore",
     "save",
     "sweep",
+    "sweep_function",
     "to_netcdf",
     "trained",
 ]

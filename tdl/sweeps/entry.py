@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,10 +16,12 @@ from tdl.sweeps.execute.options import Options
 from tdl.sweeps.execute.progress import Progress, Wanted
 from tdl.sweeps.execute.runner import Runner
 from tdl.sweeps.grid.axes import Axes
+from tdl.sweeps.grid.call import Call, Function
 from tdl.sweeps.grid.comparisons import Agents, Envs, compare
 from tdl.sweeps.grid.experiment import Experiment, Reduction, check_seeds
+from tdl.sweeps.grid.paths import Setup
 from tdl.sweeps.grid.variants import check_paths
-from tdl.sweeps.programs.building import programs_of, variables_of
+from tdl.sweeps.programs.building import programs_of, variables_of, with_curves
 from tdl.sweeps.results import limits
 from tdl.sweeps.results.gather import Results
 
@@ -86,9 +88,59 @@ def sweep(
     options = Options.of(engine, devices, shard, block_runs, checkpoint_seconds)
     if experiment.keep_state and experiment.reduction.seed:
         raise ValueError("keep_state=True keeps every run, so it cannot reduce over seeds")
-    least = horizon.rows * (4 if measures is None else 1)
+    least = (1 if experiment.reduction.time else horizon.rows) * (4 if measures is None else 1)
     _check_before_splitting(experiment, least, out, shard, progress)
     return _run(experiment, options, out, same_code, progress)
+
+
+@memo.one_call()
+def sweep_function(
+    function: Callable[..., Any],
+    axes: Axes | None = None,
+    *,
+    seeds: int | Sequence[int],
+    measures: WantedMeasures = None,
+    reduce: str | Sequence[str] | None = None,
+    static: str | Sequence[str] = (),
+    engine: str = "auto",
+    progress: Wanted = None,
+    out: str | os.PathLike | None = None,
+    same_code: bool = False,
+    shard: str | tuple[int, int] | None = None,
+    devices: Sequence[Any] | None = None,
+    block_runs: int | None = None,
+) -> "xr.Dataset":
+    """Call a JAX function on every combination of settings and seeds.
+
+    Args:
+        function: Its first parameter gets `jax.random.key(seed)`, or the seed itself if it is
+            called `seed`. It returns a dict of arrays, any other pytree of them, or one array,
+            which is named "value".
+        axes: Values by the name of a parameter, in any form that `sweep` takes. Floats are traced,
+            and share one compilation. Any other value is static, and compiles once.
+        measures: What to keep, in place of every output: names of outputs, functions of the whole
+            output, or `Measure`s of either, which also say what is better and name the axes.
+        static: The parameters whose floats are not to be traced.
+        seeds, reduce, engine, progress, out, same_code, shard, devices, block_runs: As for `sweep`.
+
+    Returns:
+        A dataset over the axes, `seed`, and the outputs' own axes, of which the first is by
+        default `step`. A run with a number that is not finite has `diverged`, and scores worst.
+    """
+    experiment = Experiment.over(None, axes)
+    paths = [
+        *(p for dim in experiment.dims for p in dim.columns),
+        *(t.path for t in experiment.ties),
+    ]
+    experiment = experiment._replace(
+        setup=Setup(Call(function=Function(function, paths, static)), None),
+        seeds=check_seeds(seeds),
+        measures=measures,
+        reduction=Reduction.of(reduce),
+    )
+    options = Options.of(engine, devices, shard, block_runs)
+    _check_before_splitting(experiment, 1, out, shard, progress)
+    return _run(with_curves(experiment), options, out, same_code, progress)
 
 
 def _check_before_splitting(

@@ -18,9 +18,8 @@ from tdl.sweeps import repeat
 from tdl.sweeps.grid import ties
 from tdl.sweeps.grid.axes import dimensions
 from tdl.sweeps.grid.comparisons import Agents, Envs, entries, named
-from tdl.sweeps.grid.labels import Named, label, unnamed
+from tdl.sweeps.grid.labels import LACKING, Named, label, unnamed
 from tdl.sweeps.grid.paths import AGENT, ENV, OWN, Setup
-from tdl.sweeps.grid.ties import LACKING
 from tdl.sweeps.grid.variants import apply
 from tdl.sweeps.programs import states
 from tdl.sweeps.results.coordinates import value_in
@@ -53,6 +52,10 @@ def trained(
     if not isinstance(cell, xr.Dataset) or "configuration" not in cell.attrs:
         raise TypeError("the cell must be a selection from a sweep's dataset: result.sel(...)")
     given = json.loads(cell.attrs["configuration"])
+    if not (given["episodes"] or given["steps"]):
+        raise ValueError(
+            "this is a sweep of a function, which has no agent: have it return its state"
+        )
     if "seed" in given["reduce"] and "seed" not in cell.coords:
         raise ValueError("these results are means over seeds: name one with .assign_coords(seed=0)")
     for name in [*(name for name, _ in given["axes"]), "seed"]:

@@ -9,9 +9,9 @@ import xarray as xr
 from tdl import analysis
 from tdl.sweeps.grid.axes import Dimension, dimension
 from tdl.sweeps.grid.experiment import Experiment
-from tdl.sweeps.grid.labels import Named
+from tdl.sweeps.grid.labels import LACKING, Named, key_of
 from tdl.sweeps.grid.paths import AGENT, OWN, is_of_env
-from tdl.sweeps.grid.ties import LACKING, Tie, Tied, key_of
+from tdl.sweeps.grid.ties import Tie, Tied
 from tdl.sweeps.grid.variants import variants
 from tdl.sweeps.store import netcdf
 

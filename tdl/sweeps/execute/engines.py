@@ -1,4 +1,4 @@
-"""The engines: two ways to run one `Loop` on a block of the grid."""
+"""The engines: two ways to run a program on a block of the grid."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from tdl.core import Record, Tree
 from tdl.fuse.targets.cpu import cores
 from tdl.loop import Budget, Carry
 from tdl.sweeps.execute.chunks import Checkpoint
-from tdl.sweeps.execute.threads import Stopped
+from tdl.sweeps.execute.threads import Stopped, abandonable
 from tdl.sweeps.grid.trees import extent, lift
 from tdl.sweeps.programs.jitted import Footprint
 from tdl.sweeps.programs.states import STATE, size_in_bytes
@@ -147,8 +147,14 @@ class XLA(Engine):
         def moved(tree: Any, source: int, target: int) -> Any:
             return jax.tree.map(lambda x: np.moveaxis(x, source, target), tree)
 
-        seeds = self.rank - 1
-        return moved(super().run(moved(inputs, seeds, 0), report, checkpoint), 0, seeds)
+        seeds, run = self.rank - 1, super().run if self.jitted.pauses else self._at_once
+        return moved(run(moved(inputs, seeds, 0), report, checkpoint), 0, seeds)
+
+    def _at_once(self, inputs: Tree, report: OnProgress, checkpoint: Any) -> Record:
+        whole, inputs = self.jitted.whole_grid, self.put(inputs)
+        with self._first(whole):
+            whole.lower(inputs, self.rank).compile()
+        return abandonable(lambda: jax.device_get(whole(inputs, self.rank)), lambda: report(0))
 
     def start(self, inputs: Tree) -> Carry:
         with self._first(self.jitted.start_grid):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tdl import fuse
+from tdl.fuse import choice
 from tdl.fuse.targets.cpu import cores
 from tdl.sweeps.execute import threads
 from tdl.sweeps.execute.blocks import even_shape
@@ -22,6 +23,8 @@ from tdl.sweeps.programs.program import Program
 
 STORED_CHUNKS = 32
 """A kernel's one piece is lost if it is stopped, so a stored variant has about this many."""
+LEAST_BATCH = 32
+"""With fewer small runs in a batch than this, XLA spends its time on the steps' overhead."""
 
 
 class Plan(NamedTuple):
@@ -51,13 +54,14 @@ class Plan(NamedTuple):
 
 def make(program: Program, options: Options, waiting: Callable[[], None], *, stored: bool) -> Plan:
     """A new plan. `waiting` is called now and then while its kernel compiles."""
-    device, wanted = options.devices[0], options.engine
-    reason = _objection(program, wanted, device, by_size=True)
-    if wanted != "xla" and not reason:
+    device, wanted, reason = options.devices[0], options.engine, ""
+    if wanted == "auto" and not (program.jitted.pauses or program.jitted.has_loop):
+        reason = choice.NO_LOOP
+    elif wanted != "xla" and not (reason := _unsupported(program, options)):
         plan = _cut(
             Plan(program, "fused", "", program.shape, device.platform, None), options, stored
         )
-        if not (reason := _compile(plan, options, waiting)):
+        if not (reason := _compile(plan, options, waiting, if_faster=wanted == "auto")):
             return plan
     program.jitted.check()  # A misfit agent shows now, before another variant has run.
     return _cut(Plan(program, "xla", reason, program.shape, device.platform, None), options, stored)
@@ -70,34 +74,34 @@ def resume(
     plan = Plan(program, **record)
     if plan.engine == "xla":
         return plan
-    reason = _objection(program, options.engine, options.devices[0], by_size=False)
+    reason = _unsupported(program, options)
     if not (reason or finished):
-        reason = _compile(plan, options, lambda: None)
+        reason = _compile(plan, options, lambda: None, if_faster=False)
     return plan._replace(engine="xla", reason=reason) if reason else plan
 
 
-def _objection(program: Program, wanted: str, device: Any, *, by_size: bool) -> str:
-    """Why "auto" takes XLA, if that is known before compiling. "fused" raises instead."""
-    if wanted == "xla":
-        return ""
+def _unsupported(program: Program, options: Options) -> str:
+    """Why "auto" must take XLA, if that is known before compiling. "fused" raises instead."""
     try:
-        fuse.check_device(device, proven=wanted == "auto")
+        fuse.check_device(options.devices[0], proven=options.engine == "auto")
     except fuse.Unsupported as error:
-        return _fall_back(error, wanted)
-    if wanted == "fused":
-        return ""
-    unsupported, slower = program.jitted.objections
-    return unsupported or slower * by_size
+        return _fall_back(error, options.engine)
+    return program.jitted.unsupported if options.engine == "auto" else ""
 
 
-def _compile(plan: Plan, options: Options, waiting: Callable[[], None]) -> str:
-    """Compile a plan's kernel on another thread. Returns why "auto" takes XLA, if that fails."""
+def _compile(plan: Plan, options: Options, waiting: Callable[[], None], *, if_faster: bool) -> str:
+    """Compile a plan's kernel on another thread, or return why "auto" takes XLA."""
     engine, inputs = plan.on(options.devices[0]), plan.program.inputs(plan.block)
     assert isinstance(engine, Fused)
 
     def attempt() -> str:
         try:
-            engine.whole(inputs).compile()
+            whole = engine.whole(inputs)
+            varying = tuple(math.prod(extent) > 1 for extent in whole.extents)
+            runs = math.prod(plan.program.shape)
+            if if_faster and (slower := fuse.slower_than_xla(whole.program, runs, varying)):
+                return slower
+            whole.compile()
         except Exception as error:
             return _fall_back(error, options.engine)
         return ""
@@ -124,6 +128,9 @@ def _cut(plan: Plan, options: Options, stored: bool) -> Plan:
     most = min(engine.most_runs(run, program.experiment.keep_state), max(runs // shares, 1))
     if isinstance(engine, XLA) and engine.on_cpu and runs * run.state > 2**20:
         most = min(most, -(-runs // 2))  # Big enough that a second core pays.
+    if isinstance(engine, XLA) and engine.on_cpu and not program.jitted.pauses:
+        # Only the end of a block shows as progress, or can be stored.
+        most = min(most, max(runs // STORED_CHUNKS, min(LEAST_BATCH, -(-runs // cores()))))
     if stored and isinstance(engine, Fused):
         if engine.on_cpu:
             # The layout is that of a sweep with no storage, and a block has enough to fill it.
@@ -131,6 +138,8 @@ def _cut(plan: Plan, options: Options, stored: bool) -> Plan:
             ample = max(settings, 64 * cores())
             layout = _layout(engine, program.inputs(shape(min(most, ample))))
             most = min(most, max(runs // STORED_CHUNKS, ample if layout.divergent else settings))
+            if not program.jitted.pauses:
+                most = min(most, max(runs // STORED_CHUNKS, layout.lanes * cores()))
         if program.is_long:
             most = min(most, engine.room() // sum(run))
     block = shape(min(most, options.block_runs or most))

@@ -27,7 +27,7 @@ def reduce(block: Arrays, sizes: Sequence[int], program: Program) -> Arrays:
             w = aligned(horizon.lengths[(None,) * len(sizes)], x)
         elif about["weight"] not in (None, STEPS):
             w = aligned(block[about["weight"]], x)
-        if reduction.time:
+        if reduction.time and about.get("time", True):  # Only a function's may have none.
             x, w = _over_time(x, w, block["diverged"], axis + 1), None
         if reduction.seed:
             if not experiment.format_1:  # There, seeds counted by their weights.

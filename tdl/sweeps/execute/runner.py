@@ -124,7 +124,7 @@ class Runner:
         self, plan: Plan, block: Block, inputs: Tree, engine: Engine, tick: Callable[[], None]
     ) -> Chunk:
         program, checkpoint = plan.program, None
-        if plan.files:
+        if plan.files and program.jitted.pauses:
             maker = f"{engine.name} {program.jitted.identity.digest}"
             checkpoint = plan.files.checkpoint(block, maker, self.options.checkpoint_seconds)
 

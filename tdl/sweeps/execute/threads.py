@@ -37,16 +37,8 @@ def in_order(
     `tick` is called while waiting. However this ends, it sets `stop` and waits for the calls in
     progress, which should watch that event.
     """
-    settings = [(setting, setting.value) for setting in JAX_SETTINGS]
-
-    def work(call: Callable[[], T]) -> T:
-        with contextlib.ExitStack() as stack:
-            for setting, value in settings:
-                stack.enter_context(setting(value))
-            return call()
-
     pool = concurrent.futures.ThreadPoolExecutor(workers, "tdl-sweep")
-    futures = (pool.submit(work, call) for call in calls)
+    futures = (pool.submit(_with_settings(call)) for call in calls)
     try:
         pending = collections.deque(itertools.islice(futures, 2 * workers))
         while pending:
@@ -57,6 +49,36 @@ def in_order(
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
+
+
+def abandonable(call: Callable[[], T], tick: Callable[[], None]) -> T:
+    """The result of a call that cannot be stopped. If `tick` raises, it is left to end unheeded."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work(call: Callable[[], T]) -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Python would wait for a pool's thread before it exits.
+    threading.Thread(target=work, args=[_with_settings(call)], daemon=True).start()
+    while concurrent.futures.wait([future], timeout=0.1).not_done:
+        tick()
+    return future.result()
+
+
+def _with_settings(call: Callable[[], T]) -> Callable[[], T]:
+    """`call`, under the settings that this thread has now."""
+    settings = [(setting, setting.value) for setting in JAX_SETTINGS]
+
+    def work() -> T:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            return call()
+
+    return work
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from tdl.loop.pairing import check_pair
 from tdl.sweeps.grid import axes, ties
 from tdl.sweeps.grid.axes import Axes
 from tdl.sweeps.grid.experiment import Experiment
-from tdl.sweeps.grid.labels import Named, unnamed
+from tdl.sweeps.grid.labels import Named, key_of, unnamed
 from tdl.sweeps.grid.paths import AGENT, ENV, OWN, Setup, exists, paths_in
 from tdl.sweeps.grid.search import check_count
 from tdl.sweeps.grid.ties import Tie
@@ -128,7 +128,7 @@ def _rows(
     seen: set[Hashable] = set()
     for parts in itertools.product(*lists):
         row = dict(zip(paths, itertools.chain(*parts), strict=True))
-        if (kind := tuple(ties.key_of(row[p]) for p in parents)) not in kept:
+        if (kind := tuple(key_of(row[p]) for p in parents)) not in kept:
             parts_in_place = {p: unnamed(row[p]) for p in parents}
             # What a task or a computed object has is not known until it is in place.
             unknown = ("env.", *(f"{p}." for p in graph))
@@ -140,6 +140,6 @@ def _rows(
             used |= (wanted := ties.needed(fields, graph))
             kept[kind] = sorted(wanted.intersection(paths))
         row = {path: row[path] for path in kept[kind]}
-        if (key := (*row, *map(ties.key_of, row.values()))) not in seen:
+        if (key := (*row, *map(key_of, row.values()))) not in seen:
             seen.add(key)
             yield row

@@ -1,6 +1,6 @@
 """What a sweep is asked to compute."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,13 +37,14 @@ class Experiment(NamedTuple):
     dims: Sequence[Dimension]
     ties: Sequence[Tie] = ()
     seeds: Numbers = range(1)
-    horizon: Horizon | None = None
+    horizon: Horizon | None = None  # a function has none
     measures: Wanted = None
     reduction: Reduction = Reduction()
     keep_state: bool = False
+    curves: Collection[str] = ()  # a function's measures whose first axis is taken to be time
 
     @classmethod
-    def over(cls, setup: Setup, given: Axes | None) -> "Experiment":
+    def over(cls, setup: Setup | None, given: Axes | None) -> "Experiment":
         """Check a user's axes, and make dimensions and ties of them."""
         listed, tied = ties.split(axes.by_name({} if given is None else given))
         dims = axes.dimensions(listed)

@@ -1,9 +1,13 @@
-"""Text for the values of axes."""
+"""Names, text and keys for the values of axes."""
 
 import collections
 import dataclasses
 import re
+from collections.abc import Hashable
 from typing import Any
+
+LACKING: Any = type("Lacking", (), {"__repr__": lambda _: "LACKING"})()
+"""Stands where a cell has no value for a path."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +30,11 @@ class Named:
 
 def unnamed(value: Any) -> Any:
     return value.value if isinstance(value, Named) else value
+
+
+def key_of(value: Any) -> Hashable:
+    """What tells an axis's values apart. Objects may be unhashable, so they go by identity."""
+    return value if value is None or isinstance(value, str | int | float) else (id(value),)
 
 
 def label(value: Any) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tdl.core import Agent, Env, Struct, checks, wording
+from tdl.core import Struct, checks, wording
+from tdl.sweeps.grid.call import Call
 
 AGENT, ENV = "", "env."
 """The paths of the agent and of the task themselves, where a sweep compares several."""
@@ -12,21 +13,27 @@ OWN = "*"
 
 
 class Setup(NamedTuple):
-    """What a sweep varies."""
+    """What a sweep varies: an agent and its task, or else a `Call` and None."""
 
-    agent: Agent[Any]
-    env: Env[Any]
+    agent: Any
+    env: Any
+
+    def in_env(self, path: str) -> bool:
+        return self.env is not None and is_of_env(path)
 
 
 def assign(setup: Setup, changes: Mapping[str, Any]) -> Setup:
     """`setup` with a value at each path, checked as at construction."""
-    of_env = {p.removeprefix("env."): v for p, v in changes.items() if p.startswith("env.")}
-    of_agent = {p: v for p, v in changes.items() if not p.startswith("env.")}
+    of_env = {p.removeprefix("env."): v for p, v in changes.items() if setup.in_env(p)}
+    of_agent = {p: v for p, v in changes.items() if not setup.in_env(p)}
     try:
         return Setup(_assign(setup.agent, of_agent, ""), _assign(setup.env, of_env, "env."))
     except _NoSuchPath as error:
         path, choices = error.args[0], paths_in(setup)
-        owner = type(setup.env if path.startswith("env.") else setup.agent)
+        if isinstance(call := setup.agent, Call):
+            hint = checks.suggest(path, choices)
+            raise ValueError(f"{call.function.name} has no parameter {path!r}; {hint}") from None
+        owner = type(setup.env if setup.in_env(path) else setup.agent)
         untyped = wording.lacks_type(owner, path.removeprefix("env."))
         unknown = f"{owner.__name__} has no setting {path!r}; {checks.suggest(path, choices)}"
         raise ValueError(untyped or unknown) from None
@@ -42,8 +49,8 @@ def paths_in(setup: Setup) -> list[str]:
 
 def exists(setup: Setup, path: str, changes: Mapping[str, Any]) -> bool:
     """Whether there is a setting at `path`, once `changes` have replaced the parts above it."""
-    node: Any = setup.env if path.startswith("env.") else setup.agent
-    prefix = "env." if path.startswith("env.") else ""
+    node: Any = setup.env if setup.in_env(path) else setup.agent
+    prefix = "env." if setup.in_env(path) else ""
     for name in path.removeprefix(prefix).split("."):
         if not isinstance(node, Struct) or name not in node.settings():
             return False
@@ -65,14 +72,13 @@ def _assign(node: Any, changes: Mapping[str, Any], prefix: str) -> Any:
         if name not in settings:
             raise _NoSuchPath(prefix + ".".join([name, *list(below)[:1]]))
         value = changes.get(name, settings[name])
-        if type(value) is int and isinstance(settings[name], float):
+        if type(value) is int and isinstance(settings[name], float) and not isinstance(node, Call):
             value = float(value)
         new[name] = _assign(value, below, f"{prefix}{name}.")
     return node.replace(**new)
 
 
-def _paths(node: Struct, prefix: str) -> Iterator[str]:
-    for name, value in node.settings().items():
+def _paths(node: Any, prefix: str) -> Iterator[str]:
+    for name, value in node.settings().items() if isinstance(node, Struct) else ():
         yield prefix + name
-        if isinstance(value, Struct):
-            yield from _paths(value, f"{prefix}{name}.")
+        yield from _paths(value, f"{prefix}{name}.")

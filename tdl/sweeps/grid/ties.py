@@ -11,12 +11,10 @@ import numpy as np
 
 from tdl.core import Struct, checks
 from tdl.sweeps.grid.axes import column
-from tdl.sweeps.grid.labels import unnamed
+from tdl.sweeps.grid.call import Call
+from tdl.sweeps.grid.labels import LACKING, key_of, unnamed
 from tdl.sweeps.grid.paths import AGENT, ENV, Setup, paths_in
 from tdl.sweeps.grid.search import check_count
-
-LACKING: Any = type("Lacking", (), {"__repr__": lambda _: "LACKING"})()
-"""Stands where a cell has no value for a path."""
 
 
 class Tied:
@@ -114,7 +112,8 @@ def evaluate(
 
     A value that cannot be computed is the error, which matters only where the tie sets something.
     """
-    given = {AGENT: setup.agent, ENV: setup.env}
+    is_call = isinstance(setup.agent, Call)  # Then `agent` and `env` are parameters like others.
+    given = {AGENT: setup.agent, ENV: setup.agent if is_call else setup.env}
     known = {p: Computed(np.full((1,) * rank, x, object), (), ()) for p, x in given.items()}
     known |= columns
     by_path = {tie.path: tie for tie in ties}
@@ -122,7 +121,10 @@ def evaluate(
     choices = [path for path in (*paths, *paths_in(setup)) if path not in given]
     for path, origins in sources(ties, columns).items():
         tie = by_path[path]
-        fields = [source(name, paths)[1] for name in tie.rule.names]
+        fields = [
+            name.split(".") if is_call and origin in given else source(name, paths)[1]
+            for name, origin in zip(tie.rule.names, origins, strict=True)
+        ]
         shape = np.broadcast_shapes((1,) * rank, *(known[p].values.shape for p in origins))
         check_count(math.prod(shape), f"the tied {path!r}")
         lists = [np.broadcast_to(known[p].values, shape).ravel().tolist() for p in origins]
@@ -136,11 +138,6 @@ def evaluate(
         values = column(path, [results[key] for key in keys]).reshape(shape)
         known[path] = Computed(values, tuple(sorted(axes)), origins)
     return {path: x for path, x in known.items() if path in by_path}
-
-
-def key_of(value: Any) -> Hashable:
-    """What tells an axis's values apart. Objects may be unhashable, so they go by identity."""
-    return value if value is None or isinstance(value, str | int | float) else (id(value),)
 
 
 def _field(value: Any, fields: list[str]) -> Any:
@@ -158,7 +155,8 @@ def _call(tie: Tie, arguments: list[Any], choices: list[str]) -> Any:
             hint = checks.suggest(name, choices)
             return ValueError(
                 f"{tie.path!r} is tied to {name!r}, which is no axis, nor a field of every agent "
-                f"that has {tie.path!r}; {hint}. A function that is itself a value goes in a list"
+                f"that has {tie.path!r}, nor a parameter with a default; {hint}. A function that "
+                "is itself a value goes in a list"
             )
     try:
         return tie.rule(*arguments)

@@ -13,9 +13,9 @@ from tdl.sweeps.grid import ties
 from tdl.sweeps.grid.axes import column
 from tdl.sweeps.grid.comparisons import no_such_setting
 from tdl.sweeps.grid.experiment import Experiment
-from tdl.sweeps.grid.labels import unnamed
+from tdl.sweeps.grid.labels import LACKING, key_of, unnamed
 from tdl.sweeps.grid.paths import AGENT, ENV, OWN, Setup, assign, exists, is_of_env
-from tdl.sweeps.grid.ties import LACKING, Computed
+from tdl.sweeps.grid.ties import Computed
 from tdl.sweeps.grid.trees import canonical, lift, section
 
 VARIANT_BYTES, PROGRAM_BYTES = 2**15, 2**20
@@ -130,7 +130,7 @@ def _sections(experiment: Experiment) -> Iterator[tuple[Rows, dict[str, Computed
     listed.pop(OWN, None)
     # Rows on one task go together, so that they share its problems and its true values.
     of_env = [path for path in set().union(*settings) if is_of_env(path)]
-    tasks = [[ties.key_of(own.get(path)) for own in settings] for path in of_env]
+    tasks = [[key_of(own.get(path)) for own in settings] for path in of_env]
     for group in _group(
         list(zip((a.name for a in agents), map(tuple, settings), *tasks, strict=True))
     ):

@@ -45,6 +45,8 @@ class AgentProgram(Program):
         self.example = jax.tree.map(canonical, example)
         self.jitted = jitted_loop(self.example)
         self.variables = variables.describe(loop.measures, self.jitted.carry.measures)
+        self.axes, rows = {}, horizon.rows if experiment.reduction.time else 1
+        self.result_bytes = self.jitted.footprint.measures // rows
         self.notes = {"questions": str(env.spec.predictions or "")}
         if loop.truth is not None:
             self.notes["target"] = truth.target_name(agent.target, loop.truth.values.ndim > 1)

@@ -12,6 +12,7 @@ from tdl._jax.compiling import current
 from tdl._jax.identity import Identity, identify
 from tdl._jax.memo import remembered_by_shapes
 from tdl.core import Record, Tree
+from tdl.fuse import jaxprs
 
 
 class Footprint(NamedTuple):
@@ -30,6 +31,9 @@ class Jitted:
         traced: The trace of `whole`, which both identifies the code and is what runs.
     """
 
+    pauses = False
+    """Whether a run can also be taken in pieces, and so can be saved before its end."""
+
     def __init__(self, example: Tree) -> None:
         self.whole = jax.jit(self._whole, keep_unused=True)
         self.example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
@@ -43,13 +47,18 @@ class Jitted:
         return identify(self.traced)[0]
 
     @functools.cached_property
-    def objections(self) -> tuple[str, str]:
-        """Why the fused engine cannot run it, and why it would be the slower. Each may be empty."""
+    def unsupported(self) -> str:
+        """Why the fused engine cannot read it, if it cannot."""
         _ = self.traced  # A fault in the user's own code is no reason for XLA, and raises here.
         try:
-            return "", fuse.slower_than_xla(fuse.trace(self.whole, [self.example]))
+            fuse.trace(self.whole, [self.example])
         except Exception as error:
-            return fuse.reason(error), ""
+            return fuse.reason(error)
+        return ""
+
+    @functools.cached_property
+    def has_loop(self) -> bool:
+        return jaxprs.has_loop(self.traced.jaxpr.jaxpr)
 
     @functools.cached_property
     def footprint(self) -> Footprint:

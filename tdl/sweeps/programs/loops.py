@@ -25,6 +25,8 @@ class Inputs(Struct):
 
 
 class JittedLoop(Jitted):
+    pauses = True
+
     def __init__(self, example: Inputs) -> None:
         super().__init__(example)
         self.start = jax.jit(anew(_start))

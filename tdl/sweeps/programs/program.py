@@ -21,6 +21,8 @@ class Program:
     Attributes:
         shape: Its rows of each dimension, and its seeds.
         notes: What its chunks add to the dataset's attributes.
+        axes: The lengths of a variable's own axes by name, where the program names them all.
+        result_bytes: What one run's measures take in the result, unless seeds are reduced.
         most_seeds: How many seeds a block may have.
         is_long: Whether its runs are known to need checkpoints.
     """
@@ -28,6 +30,8 @@ class Program:
     jitted: Jitted
     variables: Variables
     notes: dict[str, str]
+    axes: dict[str, dict[str, int]]
+    result_bytes: int
     most_seeds = sys.maxsize
     is_long = False
 

@@ -10,6 +10,9 @@ from tdl.core import Tree
 from tdl.loop import Measure
 from tdl.loop.measures import Measures
 
+TIME = ("episode", "step")
+"""The names of the dimension that runs along each run."""
+
 Arrays: TypeAlias = dict[str, np.ndarray]
 Variables: TypeAlias = dict[str, dict[str, Any]]
 """By name, what a dataset says of each variable, in JSON's types."""

@@ -10,10 +10,9 @@ import numpy as np
 from tdl.loop import Horizon
 from tdl.sweeps.grid.axes import Dimension, objects, shown
 from tdl.sweeps.grid.experiment import Experiment
-from tdl.sweeps.grid.labels import Named
+from tdl.sweeps.grid.labels import LACKING, Named
 from tdl.sweeps.grid.paths import AGENT, ENV, OWN, is_of_env
 from tdl.sweeps.grid.ranges import as_array
-from tdl.sweeps.grid.ties import LACKING
 from tdl.sweeps.grid.variants import Variant
 
 Coordinate = tuple[tuple[str, ...], np.ndarray, dict[str, str]]

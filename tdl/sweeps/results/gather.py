@@ -13,7 +13,7 @@ from tdl.sweeps.execute.reduce import SeedSums
 from tdl.sweeps.grid.experiment import Experiment
 from tdl.sweeps.grid.variants import Variant
 from tdl.sweeps.programs.states import KEPT, STATE
-from tdl.sweeps.programs.variables import Variables
+from tdl.sweeps.programs.variables import TIME, Variables
 from tdl.sweeps.results.coordinates import coordinates, time_of
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Results:
         self.arrays: dict[str, np.ndarray] = {}
         self.notes: dict[str, dict[str, None]] = {}
         self.described = variables
+        # Where each measure of whole numbers has arrived. It has no NaN to show that by.
+        self._filled: dict[str, list[tuple[Any, ...]]] = {}
 
     def put(self, places: Sequence[np.ndarray], chunk: Chunk) -> None:
         """Store a chunk at these rows of each dimension. Row −1 is not wanted."""
@@ -57,18 +59,20 @@ class Results:
     def _put(self, name: str, index: tuple[Any, ...], values: np.ndarray) -> None:
         rank = len(self.shape)
         shape, in_order = self.shape + values.shape[rank:], isinstance(index[0], slice)
-        # A variant may lack a measure, as when it has no true values, or have a shorter one.
-        blank = np.nan if values.dtype.kind == "f" and not self.reduced else 0
         if name not in self.arrays:
             if values.shape == shape and in_order and values.flags.writeable:
                 self.arrays[name] = values
                 return
-            self.arrays[name] = np.full(shape, blank, values.dtype)
-        array = self.arrays[name]
+            self.arrays[name] = np.full(shape, self._blank(values), values.dtype)
+            if values.dtype.kind != "f" and "worst" in self.described.get(name, ()):
+                self._filled[name] = []
+        # Whole numbers become floats in a block where a run has diverged.
+        array = self.arrays[name].astype(np.result_type(self.arrays[name], values), copy=False)
         if (growth := np.maximum(np.subtract(shape, array.shape), 0)).any():
-            array = np.pad(array, [(0, n) for n in growth], constant_values=blank)
-            self.arrays[name] = array
+            array = np.pad(array, [(0, n) for n in growth], constant_values=self._blank(array))
+        self.arrays[name] = array
         index += tuple(map(slice, shape[rank:]))
+        self._filled.get(name, []).append(index)
         if not self.reduced:
             array[index] = values
         elif name == "diverged":
@@ -76,6 +80,10 @@ class Results:
         else:
             merged = SeedSums.unstack(array[index]).merge(SeedSums.unstack(values))
             array[index] = np.stack(merged, -1)
+
+    def _blank(self, like: np.ndarray) -> float:
+        """A variant may lack a measure, as when it has no true values, or have a shorter one."""
+        return np.nan if like.dtype.kind == "f" and not self.reduced else 0
 
     def dataset(self, variants: Sequence[Variant]) -> "xr.Dataset":
         import xarray as xr
@@ -92,6 +100,9 @@ class Results:
             about.pop("weight", None)
             variables |= self._variables(name, values, about, attrs.get("questions"))
         coords = coordinates(experiment, variants)
+        for dims, x, _ in variables.values():  # A function's rows are counted, as episodes are.
+            for time in set(TIME) & set(dims) - coords.keys():
+                coords[time] = np.arange(1, x.shape[dims.index(time)] + 1)
         for name, about in described.items():
             if name in variables and (weight := self._weight(name, about.get("weight"), variables)):
                 coords[weight[0]], variables[name][2]["weight"] = weight[1], weight[0]
@@ -99,6 +110,11 @@ class Results:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = dict(self.arrays)
+        for name, indices in self._filled.items():
+            filled = np.zeros(arrays[name].shape, bool)
+            for index in indices:
+                filled[index] = True
+            arrays[name] = arrays[name] if filled.all() else np.where(filled, arrays[name], np.nan)
         arrays.setdefault("diverged", np.zeros(self.shape, int if self.reduced else bool))
         if self.reduced:
             arrays["runs"] = self._runs
@@ -129,8 +145,9 @@ class Results:
             if fewer and not experiment.format_1:
                 arrays[f"{name}_runs"], attrs["runs"] = runs, f"{name}_runs"
         dims = [dim.name for dim in experiment.dims] + ["seed"] * (not self.reduced)
-        if experiment.horizon and not experiment.reduction.time and name != STATE:
-            dims.append(time_of(experiment.horizon))
+        time = attrs.pop("time", experiment.horizon and time_of(experiment.horizon))
+        if time and not experiment.reduction.time and name != STATE:
+            dims.append(time)
         shape = arrays[name].shape[len(dims) :]
         own = attrs.get("dimensions", "").split() or [f"{name}_{i}" for i in range(len(shape))]
         if shape and name != STATE and "dimensions" not in attrs and str(shape[0]) == questions:
@@ -149,6 +166,11 @@ class Results:
             return STEPS, ("step", horizon.lengths)
         if weight and weight in variables and not (self.reduced or self.experiment.format_1):
             return f"{name}_weight", variables[weight][:2]
+        dims, x, _ = variables[name]
+        if (time := self.described[name].get("time")) in dims and not self.reduced:
+            first, last = (np.isnan(x.take(row, dims.index(time))) for row in (0, -1))
+            if (last & ~first).any():  # Some settings' curves are shorter than others.
+                return f"{name}_weight", (dims, (~np.isnan(x)).astype(np.int8))
         return None
 
 

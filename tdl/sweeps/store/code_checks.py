@@ -43,9 +43,10 @@ def check(
         return None
     upgrade = fingerprint.difference(last["versions"], now["versions"])
     if not (unchanged or upgrade or same_code):
+        what = "the agent, the environment" if plan.program.experiment.horizon else "the function"
         raise Different(
-            "the code of the agent, the environment or a measure has changed (if you know that "
-            "its results have not, pass same_code=True)"
+            f"the code of {what} or a measure has changed (if you know that its results have not, "
+            "pass same_code=True)"
         )
     every = blocks([range(n) for n in plan.program.shape], plan.block)
     stored = [block for block in every if files.read(block)]

@@ -9,10 +9,10 @@ import numpy as np
 
 from tdl.sweeps.grid.axes import Dimension, dimension, objects
 from tdl.sweeps.grid.experiment import Experiment, Reduction
-from tdl.sweeps.grid.labels import Named, label, unnamed
+from tdl.sweeps.grid.labels import LACKING, Named, label, unnamed
 from tdl.sweeps.grid.paths import AGENT, OWN
 from tdl.sweeps.grid.ranges import Numbers, as_array
-from tdl.sweeps.grid.ties import LACKING, Computed
+from tdl.sweeps.grid.ties import Computed
 from tdl.sweeps.grid.variants import Variant
 from tdl.sweeps.results import upgrade
 
