@@ -43,7 +43,9 @@ def test_all_ways_of_running_agree(agent, env, horizon, seed):
     paid = np.concatenate(rewards) if "steps" in horizon else list(map(sum, rewards))
 
     run = functools.partial(tdl.run, **horizon)
-    found = [call(agent, env, key) for call in (run, jax.jit(run))]
+    found = [
+        call(agent, env, key) for call in (run, jax.jit(run), functools.partial(run, engine="xla"))
+    ]
     for engine in ("fused", "xla"):
         seeds = [seed + 100, seed]
         cell = tdl.sweep(agent, env, seeds=seeds, keep_state=True, engine=engine, **horizon)
@@ -143,3 +145,33 @@ def test_dyna_is_one_algorithm_whoever_wrote_or_wrapped_its_q_agent():
     close(dyna.probabilities(state, 0), q.probabilities(state.inner, 0))
     for agent in (OwnQ(), tdl.Normalized(q, rewards=False)):
         close(values(agent)[2], wanted)
+
+
+def test_runs_replays_and_rollouts_take_the_kernel_unless_told_otherwise():
+    maze, agent = tdl.envs.DynaMaze(), tdl.planning.DynaQ()
+    state = agent.init(KEY, maze.spec)
+    log = tdl.Transition(obs=[0], action=[0], reward=1.0, discount=1.0, next_obs=[1], last=True)
+    model = agent.model, state.model, tdl.Fixed(), [0, 1]
+    calls = [
+        lambda key, **options: tdl.run(TupleTD(), Cue(), key, steps=5, **options),
+        lambda key, **options: tdl.evaluate(agent, maze, state, key, episodes=1, **options),
+        lambda key, **options: tdl.replay(agent, state, log, key, **options),
+        lambda key, **options: tdl.planning.rollout(*model, key, horizon=3, **options),
+    ]
+    for call in calls:
+        assert [choice.engine for choice in tdl.explain(call, KEY)] == ["fused"]
+        assert tdl.explain(functools.partial(call, engine="xla"), KEY)[0].engine == "xla"
+
+
+def test_a_nan_survives_a_large_maximum_on_xla():
+    class Largest(TupleTD):
+        def init(self, key, spec):
+            return jnp.zeros(5000).at[7].set(jnp.nan)
+
+        def predict(self, state, obs):
+            return state.max()
+
+        def update(self, state, step, key):
+            return state + step.reward, {}
+
+    assert tdl.run(Largest(), Cue(), KEY, steps=2, engine="xla")[1].diverged

@@ -19,7 +19,7 @@ LIBRARIES = ("builtins", "tdl", "jax", "jaxlib", "optax", "gymnax")
 
 def is_stock(tree: Tree) -> bool:
     """Whether every class and function in `tree` is a library's own, with no method replaced."""
-    return _is_stock_structure(jax.tree.structure(tree)) and not any(map(_is_patched, AS_DEFINED))
+    return _is_stock_structure(jax.tree.structure(tree)) and not _is_patched()
 
 
 @functools.lru_cache(256)
@@ -47,9 +47,9 @@ def _is_published(x: Any) -> bool:
     return module.partition(".")[0] in LIBRARIES and found is x and not inspect.ismethod(x)
 
 
-def _is_patched(cls: type) -> bool:
-    now, before = vars(cls), AS_DEFINED[cls]
-    if now == before:
-        return False
+def _is_patched() -> bool:
+    changed = (pair for pair in AS_DEFINED if pair[0] != pair[1])
     # Pickling a class leaves this note on it.
-    return any(now[name] is not before.get(name) for name in now.keys() - {"__slotnames__"})
+    return any(
+        now[k] is not old.get(k) for now, old in changed for k in now if k != "__slotnames__"
+    )

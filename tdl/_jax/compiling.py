@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-import jax
-
+from tdl import fuse
 from tdl._jax.authorship import is_stock
 from tdl._jax.identity import identify
 from tdl._jax.memo import after_this_call, jax_settings
@@ -26,15 +25,20 @@ _lock = threading.Lock()
 
 
 def jit_current(function: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit`, for the code in its arguments as it is at each call."""
-    for_stock = jax.jit(function)
+    """`tdl.jit`, for the code in its arguments as it is at each call, which may give `engine=`."""
+
+    def jitted(engine: str) -> Any:
+        from tdl._jax.extremes import keeping_nan  # It loads JAX's extension interface.
+
+        return fuse.jit(keeping_nan(anew(function)), engine=engine)
+
+    for_stock = functools.cache(jitted)
 
     @functools.wraps(function)
-    def call(*args: Any) -> T:
+    def call(*args: Any, engine: str = "xla") -> T:
         if is_stock(args):
-            return for_stock(*args)
-        jitted = current(lambda: jax.jit(anew(function)), lambda f: f.trace(*args), function)
-        return jitted(*args)
+            return for_stock(engine)(*args)
+        return current(lambda: jitted(engine), lambda f: f.trace(*args), (function, engine))(*args)
 
     return call
 

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -53,12 +53,13 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
         key = _fingerprint((args, options)), jax.enable_x64.value
         with lock:
             entry = kept.pop(key, None)
+        is_new = entry is None
         if entry is None:
             result = jax.tree.map(_frozen, function(*args, **options))
             entry = result, sum(x.nbytes for x in jax.tree.leaves(result))
         with lock:
             kept[key] = entry
-            while len(kept) > MOST_ENTRIES or sum(size for _, size in kept.values()) > MOST_BYTES:
+            while is_new and (len(kept) > MOST_ENTRIES or _size(kept.values()) > MOST_BYTES):
                 del kept[next(iter(kept))]
         return entry[0]
 
@@ -97,17 +98,25 @@ def _nothing() -> None:
     pass
 
 
+def _size(entries: Iterable[tuple[Any, int]]) -> int:
+    return sum(size for _, size in entries)
+
+
 def _type(x: Any) -> Any:
     return getattr(x, "shape", ()), getattr(x, "dtype", type(x))
 
 
 def _fingerprint(tree: Tree) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)
-    arrays = (np.asarray(x, order="C") for x in leaves)
-    return structure, *((x.dtype, x.shape, hashlib.sha256(x.data).digest()) for x in arrays)
+    return structure, *(repr(x) if type(x) in (int, float) else _digest(x) for x in leaves)
+
+
+def _digest(x: Any) -> Hashable:
+    x = np.asarray(x, order="C")
+    return x.dtype, x.shape, hashlib.sha256(x.data).digest()
 
 
 def _frozen(x: Any) -> np.ndarray:
-    array = np.asarray(x).view()
+    array = np.array(x)
     array.flags.writeable = False
     return array

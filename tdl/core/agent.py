@@ -45,7 +45,8 @@ class Agent(Struct, Generic[State]):
     """If set, the agent stores whole episodes, and so cannot learn on a continuing task."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for name in arguments.METHODS:
+        # Built-in agents check what a user's own loop gives them. Others stay as written.
+        for name in arguments.METHODS if cls.__module__.startswith("tdl.") else ():
             if inspect.isfunction(method := vars(cls).get(name)):
                 setattr(cls, name, arguments.checked(name, method))
         super().__init_subclass__(**options)

@@ -1,7 +1,7 @@
 """The pytree base of agents, environments and their parts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -16,8 +16,8 @@ Tree: TypeAlias = Any
 Check: TypeAlias = Callable[[str, Any], Any]
 """Takes a field's name and value. Returns the value to store, or raises."""
 
-AS_DEFINED: dict[type, dict[str, Any]] = {}
-"""The attributes that each of the library's own classes began with."""
+AS_DEFINED: list[tuple[Mapping[str, Any], dict[str, Any]]] = []
+"""The attributes that each of the library's own classes has now, and those that it began with."""
 
 
 def field(*, static: bool = False, check: Check | None = None, **options: Any) -> Any:
@@ -69,7 +69,7 @@ class Struct:
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
         if cls.__module__.startswith("tdl."):
-            AS_DEFINED[cls] = dict(vars(cls))
+            AS_DEFINED.append((vars(cls), dict(vars(cls))))
 
     def __post_init__(self) -> None:
         for f in dataclasses.fields(self):

@@ -42,17 +42,18 @@ class Spec:
 
     def __post_init__(self) -> None:
         values = vars(self)
-        for name in (name for name, x in values.items() if x is not None and checks.is_traced(x)):
+        given = (name for name, x in values.items() if x is not None and type(x) is not int)
+        for name in (name for name in given if checks.is_traced(values[name])):
             raise TypeError(
                 f"a Spec's {name} sets shapes and bounds, so it cannot be traced: declare the "
                 "field that it comes from with tdl.field(static=True)"
             )
         for name in ("states", "actions", "branching", "time_limit", "predictions"):
-            values[name] = checks.optional(checks.count)(name, values[name])
+            values[name] = None if values[name] is None else checks.count(name, values[name])
             if isinstance(values[name], np.ndarray):
                 raise TypeError(f"{name} must be one number, how many there are, not a list")
         for shape, prefix in (("obs_shape", ""), ("action_shape", "action_")):
-            if values[shape] is not None:
+            if values[shape] is not None and values[shape] is not Spec.obs_shape:
                 values[shape] = tuple(np.atleast_1d(values[shape]).astype(int).tolist())
             for name in (prefix + "low", prefix + "high"):
                 if values[name] is not None:

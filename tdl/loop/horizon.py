@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from tdl.core import Agent, Env, checks
@@ -10,6 +11,7 @@ from tdl.core import Agent, Env, checks
 DEFAULT_INTERVALS = 100
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Horizon:
     """Either `episodes`, a row each, or `steps`, in rows of `every`. The last may be shorter."""

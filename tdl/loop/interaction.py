@@ -37,6 +37,7 @@ class Loop(Struct):
     @classmethod
     def of(cls, agent: Agent[Any], env: Env[Any], horizon: Horizon, wanted: Wanted) -> Self:
         """Check a run, and choose its measures. Its true values are NaN until they are solved."""
+        guards.spec_of(env)
         horizon.check(agent, env)
         check_lam(agent, env)
         scored = env.has_model and agent.target is not None

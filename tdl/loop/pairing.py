@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Agent, Env, checks, guards
+from tdl.core import Agent, Env, checks
 from tdl.core.wording import describe
 from tdl.rules.fields import lams
 
@@ -18,7 +18,6 @@ def check_pair(agent: Any, env: Any) -> None:
     check_kind(env)
     if np.ndim(env.gamma):
         raise ValueError("gamma must be one number: for several, sweep the axis 'env.gamma'")
-    guards.spec_of(env)
 
 
 def check_lam(agent: Agent[Any], env: Env[Any]) -> None:

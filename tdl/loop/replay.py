@@ -19,6 +19,7 @@ def replay(
     key: Array | None = None,
     *,
     breaks: str = "error",
+    engine: str = "auto",
 ) -> tuple[State, Record]:
     """Update an agent on recorded steps, in order.
 
@@ -30,6 +31,7 @@ def replay(
         key: Needed only if the agent's update draws random numbers.
         breaks: What to do where a row is not `last` and the next does not go on from it: "error",
             or "cut" to treat it as a time limit. Traced steps cannot raise, and are always cut.
+        engine: "fused", "xla", or "auto" for the kernel wherever it suits. See `tdl.jit`.
 
     Returns:
         The agent's state, and each update's `info`, stacked like the steps.
@@ -44,7 +46,7 @@ def replay(
     steps = logs.cut(steps, breaks, columns)
     if (predictions := logs.predictions_in(steps)) is not None:
         agent, state = _for_many(agent, state, predictions)  # type: ignore[assignment]
-    state, info = _replay(agent, state, steps, key)
+    state, info = _replay(agent, state, steps, key, engine=engine)
     check_buffers(state)
     if columns:
         info = jax.tree.map(lambda x: x.reshape(columns, -1, *x.shape[1:]).swapaxes(0, 1), info)

@@ -9,6 +9,7 @@ from tdl._jax.authorship import is_stock
 from tdl._jax.buffers import check_buffers
 from tdl._jax.compiling import jit_current
 from tdl._jax.derivatives import forward_only
+from tdl._jax.memo import remembered
 from tdl.core import Agent, Array, Env, Record, arguments, checks, memory
 from tdl.core.random import Streams, key_at
 from tdl.loop import trial, truth
@@ -31,6 +32,7 @@ def run(
     every: int | None = None,
     state: State | None = None,
     measures: Wanted = None,
+    engine: str = "auto",
 ) -> tuple[State, Record]:
     """Let an agent learn in an environment. This is pure: jit, vmap or shard it.
 
@@ -42,6 +44,7 @@ def run(
         state: An agent's state to learn on from, in a new episode. If a run stopped inside
             one, that ends as at a time limit.
         measures: What to record: built-in names, keys of `info`, functions or `Measure`s.
+        engine: "fused", "xla", or "auto" for the kernel wherever it suits. See `tdl.jit`.
 
     Returns:
         The agent's state, and the measures: [episodes] or [intervals] each, and `diverged`.
@@ -56,21 +59,25 @@ def run(
             "go on with tdl.problem(env, key), for the key of the first run"
         )
     env = problem(env, key)
-    loop = Loop.of(agent, env, horizon, measures)
-    if loop.truth is not None:
-        solved = truth.solve_anywhere(env, agent.target, loop.truth, needed=measures is not None)
-        loop = loop.replace(truth=solved)
-    _check_size(loop, key)
-    learned, table = _run(loop, key, state)
-    if not checks.is_traced(highest := table.pop(HIGHEST)):
-        highest.check(agent, env)
-    elif env.spec.states and not (checks.is_traced(env) or is_stock(env)):
+    # Setting up takes several times as long as a short run. A model's arrays are hashed anyway.
+    named = all(isinstance(m, str) for m in jax.tree.leaves(measures))
+    keep = env.has_model and named and not checks.is_traced((agent, env))
+    loop = (_remembered_loop if keep else _solved_loop)(agent, env, horizon, measures)
+    learned, table = _run(loop, key, state, engine=engine)
+    highest = table.pop(HIGHEST)
+    if not checks.is_traced((learned, table)):
+        if table.diverged:  # A run that leaves the spec counts as such.
+            highest.check(agent, env)
+        check_buffers(learned)
+        return learned, table
+    if env.spec.states and not (checks.is_traced(env) or is_stock(env)):
         with jax.core.eval_context():  # The run cannot raise, but a short walk beside it can.
             trial.check_states(env, trial.walk(env, np.zeros(2, np.uint32)))
-    if horizon.episodes or agent.has_episode_work:
-        learned, table = forward_only((learned, table))
-    check_buffers(learned)
-    return learned, table
+    return (
+        forward_only((learned, table))
+        if horizon.episodes or agent.has_episode_work
+        else (learned, table)
+    )
 
 
 def problem(env: Env[Any], key: Array) -> Env[Any]:
@@ -78,10 +85,23 @@ def problem(env: Env[Any], key: Array) -> Env[Any]:
     return env.draw(key_at(Streams.of(key).problem)) if env.is_random else env
 
 
-def _check_size(loop: Loop, key: Array) -> None:
+def _solved_loop(agent: Agent[Any], env: Env[Any], horizon: Horizon, measures: Wanted) -> Loop:
+    loop = Loop.of(agent, env, horizon, measures)
+    if loop.truth is not None:
+        solved = truth.solve_anywhere(env, agent.target, loop.truth, needed=measures is not None)
+        loop = loop.replace(truth=solved)
+    _check_size(loop)
+    return loop
+
+
+_remembered_loop = remembered(_solved_loop)
+
+
+def _check_size(loop: Loop) -> None:
     """Finding a run's size takes a trace of its own, which only a large one is worth."""
-    if max(loop.horizon.rows, (loop.env.spec.states or 0) * (loop.env.spec.actions or 1)) > 2**22:
-        carry = jax.tree.leaves(jax.eval_shape(lambda: loop.start(key)))
+    spec = loop.env.spec
+    if max(loop.horizon.rows, (spec.states or 0) * spec.actions) > 2**22:
+        carry = jax.tree.leaves(jax.eval_shape(lambda: loop.start(jax.random.key(0))))
         size = sum(x.size * x.dtype.itemsize for x in carry)
         memory.require(size, "one run", "record fewer rows, or use a smaller task")
 

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tdl._jax.buffers import repeat_while
+from tdl._jax.compiling import jit_current
 from tdl._jax.indexing import row
 from tdl.core import Array, Transition, Tree, checks, logs
 from tdl.planning.models.base import Model, ModelState, distance, imagined
@@ -71,6 +73,7 @@ def rollout(
     *,
     horizon: Any,
     capacity: int | None = None,
+    engine: str = "auto",
 ) -> Rollouts:
     """Imagine one trajectory from each start, until a predicted terminal or the horizon.
 
@@ -83,6 +86,7 @@ def rollout(
         starts: [batch, ...] observations.
         horizon: The most steps. If it is traced, `capacity` gives the largest value that it takes,
             which is then the length of the arrays.
+        engine: "fused", "xla", or "auto" for the kernel wherever it suits. See `tdl.jit`.
     """
     spec, horizon = state.spec, checks.count("horizon", horizon)
     model.check_task(spec)
@@ -96,6 +100,23 @@ def rollout(
         policy.check(spec)
     elif not callable(policy):
         raise TypeError(f"policy must be a function (obs, key) -> action or Fixed, not {policy!r}")
+    else:
+        policy = jax.tree_util.Partial(policy)
+    starts, times = observations("starts", starts, spec), np.arange(length)
+    return _rollout(model, state, policy, starts, key, horizon, times, engine=engine)
+
+
+@jit_current
+def _rollout(
+    model: Model,
+    state: ModelState,
+    policy: Any,
+    starts: Array,
+    key: Array,
+    horizon: Any,
+    times: Any,
+) -> Rollouts:
+    spec, length = state.spec, len(times)
 
     def act(obs: Array, key: Array) -> Array:
         if isinstance(policy, Fixed):
@@ -120,7 +141,6 @@ def rollout(
         steps = unroll(model, state, choose, visit, start, jnp.bool_(True), length)
         return Rollouts(steps, jnp.append(True, ~steps.last[:-1]))
 
-    starts = observations("starts", starts, spec)
     return jax.vmap(trajectory, out_axes=1)(starts, jax.random.split(key, len(starts)))
 
 

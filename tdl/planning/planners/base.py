@@ -112,7 +112,7 @@ def replan(
     agent, spec = agent.replace(model=agent.model.replace(**task)), state.spec
     if steps is None:
         steps = min(1000 * spec.states * spec.actions, 2**31 - 1) if spec.states else 100_000
-    return agent, _replan(agent, state, key, _steps(steps))
+    return agent, _replan(agent, state, key, _steps(steps), engine="auto")
 
 
 @jit_current
