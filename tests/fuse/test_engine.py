@@ -15,7 +15,7 @@ from tdl import fuse
 from tdl.fuse import mapping
 from tdl.fuse.codegen.kernel import Signature
 from tdl.fuse.targets import cpu, llvm
-from tests.fuse import test_operations as operations
+from tests.fuse.codegen import test_operations as operations
 from tests.fuse.harness import assert_agree
 from tests.my_td import MyTD
 

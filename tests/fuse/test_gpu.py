@@ -15,8 +15,8 @@ from tdl import fuse
 from tdl.fuse import mapping
 from tdl.fuse.codegen.kernel import Signature
 from tdl.fuse.targets import gpu
-from tests.fuse import test_elementwise as elementwise
-from tests.fuse import test_operations as operations
+from tests.fuse.codegen import test_elementwise as elementwise
+from tests.fuse.codegen import test_operations as operations
 from tests.fuse.harness import GPU_LAYOUTS, assert_agree, by_xla, slow
 
 needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="ptxas is not on PATH")

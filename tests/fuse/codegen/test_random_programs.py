@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tdl
-from tests.fuse.generator import program
+from tests.fuse.codegen.generator import program
 from tests.fuse.harness import LAYOUTS, assert_agree, by_kernel, by_xla, slow
 
 pytestmark = pytest.mark.usefixtures("poisoned_scratch")
