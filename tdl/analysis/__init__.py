@@ -6,11 +6,11 @@ dimension. A diverged run counts as the worst possible one: it is never skipped.
 
 from tdl.analysis.aggregates import aggregate, performance_profile, probability_of_improvement
 from tdl.analysis.comparisons import interval_plot, profile_curves
-from tdl.analysis.curves import learning_curves, sensitivity_curves
-from tdl.analysis.labels import label_curves, mark_published
-from tdl.analysis.maps import heat_map, policy_map, value_map
 from tdl.analysis.markup import to_latex, to_markdown
-from tdl.analysis.panels import facets
+from tdl.analysis.plots.curves import learning_curves, sensitivity_curves
+from tdl.analysis.plots.labels import label_curves, mark_published
+from tdl.analysis.plots.maps import heat_map, policy_map, value_map
+from tdl.analysis.plots.panels import facets
 from tdl.analysis.runs import score
 from tdl.analysis.selection import SelectionWarning, best, tuned
 from tdl.analysis.summaries import difference, divergence_rate, summarize

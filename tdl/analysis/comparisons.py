@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from tdl.analysis import curves, style
 from tdl.analysis.aggregates import performance_profile
+from tdl.analysis.plots import curves, style
 from tdl.analysis.runs import Data
 from tdl.analysis.tables import check_summary, rows
 

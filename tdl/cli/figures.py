@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tdl import analysis
-from tdl.analysis import grouping, layout, style
-from tdl.analysis.panels import share_legend
+from tdl.analysis import grouping, layout
+from tdl.analysis.plots import style
+from tdl.analysis.plots.panels import share_legend
 from tdl.cli.reporting import Report, quietly
 
 MOST_CURVES = 10

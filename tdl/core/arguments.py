@@ -1,4 +1,4 @@
-"""Checks on what a built-in agent's methods are given, for users who call them in a loop of their own."""
+"""Checks on what a built-in agent is given, for users who call it in a loop of their own."""
 
 import functools
 from collections.abc import Callable

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from tdl.core import Array, Record, Tree
+import jax.numpy as jnp
+
+from tdl.core import Array, Realised, Record, Tree
 from tdl.core.random import Streams
 from tdl.core.sums import Sum
-from tdl.loop import scoring, step_returns
+from tdl.loop import step_returns
 from tdl.loop.ranges import HIGHEST, Highest
 
 
@@ -25,6 +27,26 @@ class World(NamedTuple):
         return World(state, obs, None, self.episode, self.t + 1, self.rewards.add(reward), over)
 
 
+class Score(NamedTuple):
+    """A row's predictions of recorded returns. Each total has a reward's shape."""
+
+    squares: Sum
+    scored: Array
+
+    @classmethod
+    def zero(cls, shape: tuple[int, ...]) -> "Score":
+        return cls(Sum.zero(shape), jnp.zeros(shape, jnp.int32))
+
+    def add(self, prediction: Array, realised: Realised) -> "Score":
+        error = jnp.where(realised.known, prediction - realised.value.astype(float), 0)
+        return Score(self.squares.add(error**2), self.scored + realised.known)
+
+    @property
+    def mean(self) -> Array:
+        """The mean squared error: NaN only where nothing was scored, and inf after an overflow."""
+        return jnp.where(jnp.isnan(self.squares.total), jnp.inf, self.squares.total) / self.scored
+
+
 class Totals(NamedTuple):
     """The totals of the current row."""
 
@@ -33,7 +55,7 @@ class Totals(NamedTuple):
     rewards: Sum
     returns: Sum  # of the episodes that have ended
     info: dict[str, Sum]
-    score: scoring.Score | None
+    score: Score | None
     ended: step_returns.Ended | None
 
     def with_episode(self, world: World) -> "Totals":

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from tdl.core import Agent, Array, Env, Playback, Spec, Transition, Tree, guards
 from tdl.core.random import Streams, below, key_at, uniform
-from tdl.loop import scoring
-from tdl.loop.carry import World
+from tdl.loop.carry import Score, World
 
 
 class Live(NamedTuple):
@@ -44,7 +44,7 @@ class Live(NamedTuple):
         )
         return step, after
 
-    def score(self, score: scoring.Score | None, learner: Tree, world: World) -> None:
+    def score(self, score: Score | None, learner: Tree, world: World) -> None:
         """What follows a live step is not known yet, so no prediction of it is scored."""
 
     def _choose(self, streams: Streams, learner: Tree, world: World) -> tuple[Array, Array | None]:
@@ -67,12 +67,12 @@ class Recording(NamedTuple):
         step, _ = self.env.read(world.state)
         return step, world.moved(world.state + 1, step.next_obs, step.reward, step.last)
 
-    def score(self, score: scoring.Score | None, learner: Tree, world: World) -> scoring.Score:
+    def score(self, score: Score | None, learner: Tree, world: World) -> Score:
         """`score`, with the prediction for the coming step. None begins a score, at 0."""
         shape = self.env.spec.reward_shape
         step, realised = self.env.read(world.state)
-        estimate = scoring.prediction(self.agent, learner, step, shape)
-        return scoring.Score.zero(shape) if score is None else score.add(estimate, realised)
+        estimate = _prediction(self.agent, learner, step, shape)
+        return Score.zero(shape) if score is None else score.add(estimate, realised)
 
 
 Source: TypeAlias = Live | Recording
@@ -94,3 +94,13 @@ def choose_action(
     if not agent.needs_behaviour_prob:
         return action, None
     return action, agent.action_probability(learner, obs, action)
+
+
+def _prediction(agent: Agent[Any], state: Tree, step: Transition, shape: tuple[int, ...]) -> Array:
+    """v(S_t) or q(S_t, A_t), of a reward's `shape`."""
+    if not agent.predicts_values:
+        raise ValueError("this agent learns no values to score: pass measures=['reward']")
+    estimate = agent.predict(state, step.obs)
+    if estimate.ndim == len(shape):
+        return estimate
+    return jax.lax.dynamic_index_in_dim(estimate, step.need("action", agent), -1, keepdims=False)

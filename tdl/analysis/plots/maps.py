@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from numpy.typing import ArrayLike
 
-from tdl.analysis import bootstrap, grouping, layout, style
+from tdl.analysis import bootstrap, grouping, layout
+from tdl.analysis.plots import style
 from tdl.analysis.runs import Data, measured, scored
 from tdl.envs.maps import MOVES
 

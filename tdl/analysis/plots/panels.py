@@ -6,7 +6,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
-from tdl.analysis import grouping, layout, style
+from tdl.analysis import grouping, layout
+from tdl.analysis.plots import style
 from tdl.analysis.runs import Data, measured
 from tdl.analysis.selection import flagged
 

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from tdl.analysis import grouping, layout, style
+from tdl.analysis import grouping, layout
+from tdl.analysis.plots import style
 from tdl.analysis.runs import Data, measured
 from tdl.analysis.selection import tuned
 from tdl.analysis.summaries import summarize
