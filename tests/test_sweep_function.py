@@ -191,6 +191,13 @@ def test_a_run_that_is_not_finite_has_diverged_and_scores_worst(tmp_path):
     assert means.diverged.values.tolist() == [[0, 4], [4, 4]]
 
 
+def test_a_maximum_on_xla_keeps_nan_in_a_block_of_any_size():
+    def greatest(key):
+        return jnp.sqrt(jax.random.normal(key, (1024,))).max()
+
+    assert sweep(greatest, None, seeds=16, engine="xla").diverged.all()
+
+
 def test_reductions_equal_the_analysis_of_every_run(result):
     over_time, over_seeds = sweep(reduce="time"), sweep(reduce="seed")
     xr.testing.assert_allclose(over_time.loss, analysis.score(result, "loss"))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tdl._jax.extremes import keeping_nan
 from tdl.core import Tree
 
 
@@ -28,7 +29,8 @@ def grid_map(function: Callable[..., Tree], rank: int, like: Tree, *args: Tree) 
         if 0 in in_axes:
             mapped = jax.vmap(mapped, in_axes, [0 if shape[axis] > 1 else None for shape in shapes])
 
-    results = mapped(*(jnp.squeeze(x, [a for a in range(rank) if x.shape[a] == 1]) for x in leaves))
+    squeezed = [jnp.squeeze(x, [a for a in range(rank) if x.shape[a] == 1]) for x in leaves]
+    results = keeping_nan(mapped)(*squeezed)
     wanted, result_structure = jax.tree.flatten(like)
     return jax.tree.unflatten(
         result_structure, [x.reshape(y.shape) for x, y in zip(results, wanted, strict=True)]
