@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import tdl
 from tdl import analysis
 from tdl.cli import app
-from tdl.core import memory
+from tdl.core import Record, memory
 from tdl.sweeps.execute import engines, plan
 from tests.sweep_tools import both_engines, chunks_in, count_jobs, descend, snapshot, start
 
@@ -93,6 +93,7 @@ class Trainer:
         tdl.jit(descend),
         functools.partial(jax.jit(descend), width=2),
         functools.partial(lambda n, key, lam, alpha: descend(key, lam, alpha, n), n=2),
+        lambda *args, **settings: descend(*args, **settings),
         Trainer(),
         Trainer().method,
     ],
@@ -189,6 +190,16 @@ def test_a_run_that_is_not_finite_has_diverged_and_scores_worst(tmp_path):
     means = sweep(fails, reduce=["time", "seed"], block_runs=4, **options)
     np.testing.assert_allclose(means.gain, scores.mean("seed"), rtol=1e-6)
     assert means.diverged.values.tolist() == [[0, 4], [4, 4]]
+
+
+def test_a_function_may_say_that_a_run_has_diverged_as_run_does():
+    def flagged(key, a):
+        return Record(score=a, diverged=a > 1)
+
+    for measures in (None, "score"):
+        result = sweep(flagged, {"a": [0.5, 2]}, seeds=1, measures=measures)
+        assert result.score.values.ravel().tolist() == [0.5, np.inf]
+        assert result.diverged.values.ravel().tolist() == [False, True]
 
 
 def test_a_maximum_on_xla_keeps_nan_in_a_block_of_any_size():

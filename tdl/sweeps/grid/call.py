@@ -37,6 +37,8 @@ class Function:
         self.signature = inspect.signature(self.call)
         every = self.signature.parameters.values()
         named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        # A decorator may show only (*args, **kwargs).
+        named[:0] = [p for p in list(every)[:1] if p.kind is p.VAR_POSITIONAL]
         if not named:
             raise TypeError(f"{self.name} must have a first parameter, which gets a random key")
         # A partial may have given the first few by keyword.
@@ -111,12 +113,12 @@ class Call(Struct):
         for name, p in signature.parameters.items():
             if name not in given and p.default is p.empty and name in function.defaults:
                 raise TypeError(f"{function.name} needs {name!r}: give it an axis, or a default")
-            if p.kind is p.POSITIONAL_ONLY:
+            if p.kind is p.POSITIONAL_ONLY or (p.kind is p.VAR_POSITIONAL and name in given):
                 positional.append(given.pop(name, p.default))
         bound = signature.bind(*positional, **given)
         try:
             return function.call(*bound.args, **bound.kwargs)
-        except jax.errors.JAXTypeError as error:
+        except TypeError as error:
             if floats:
                 error.add_note(
                     f"Floats on an axis are traced, here {', '.join(floats)}. One that Python "

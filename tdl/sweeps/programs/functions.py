@@ -70,7 +70,9 @@ class FunctionProgram(Program):
         super().__init__(experiment, variant)
         wanted = outputs.measures_of(experiment.measures)
         self.jitted = jitted_function(experiment, variant)
-        recorded = self.jitted.recorded
+        recorded = dict(self.jitted.recorded)
+        if any(x.dtype == bool for x in recorded.get(outputs.FLAG, {}).values()):
+            del recorded[outputs.FLAG]
         every = dict(wanted) if wanted else {name: Measure(name) for name in recorded}
         self.named = {name: measure for name, measure in every.items() if name in recorded}
         self.variables, self.axes = {}, {}
@@ -116,7 +118,7 @@ def check_outputs(experiment: Experiment, programs: Sequence[FunctionProgram]) -
     """Raise unless the variants' outputs have every measure, and fit into one dataset."""
     paths = [path for program in programs for path in program.jitted.paths]
     for name, measure in outputs.measures_of(experiment.measures) or ():
-        if not any(name in program.named for program in programs):
+        if not any(name in program.jitted.recorded for program in programs):
             hint = checks.suggest(measure.name, dict.fromkeys(paths))
             raise ValueError(f"the function has no output {measure.name!r}; {hint}")
     longest: dict[str, dict[str, int]] = {}  # by variable, and then by axis

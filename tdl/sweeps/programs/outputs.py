@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tdl.core import Tree, checks
+from tdl.core import Record, Tree, checks
 from tdl.core.wording import describe
 from tdl.loop import Measure
 from tdl.loop.measures import Measures, Wanted
@@ -18,6 +18,9 @@ from tdl.sweeps.programs.variables import TIME, Arrays, Variables, flat
 
 Recorded: TypeAlias = dict[str, dict[str, Any]]
 """By measure and then by variable, arrays or their shapes."""
+FLAG = "diverged"
+"""By this output, which `tdl.run` gives too, a function may itself say that a run has diverged."""
+_UNNAMED = jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey
 
 
 def measures_of(wanted: Wanted) -> Measures | None:
@@ -39,10 +42,10 @@ def measures_of(wanted: Wanted) -> Measures | None:
 
 def by_path(output: Tree) -> dict[str, Any]:
     """Each array by its path. That begins with "value" where the output gives it no name."""
-    leaves = jax.tree.leaves_with_path(output)
+    leaves = jax.tree.leaves_with_path(output := _with_keys(output))
     if not leaves:
         raise TypeError(f"the function must return arrays, not {describe(output)}")
-    if not leaves[0][0] or isinstance(leaves[0][0][0], jax.tree_util.SequenceKey):
+    if not leaves[0][0] or isinstance(leaves[0][0][0], _UNNAMED):
         return flat({"value": output})
     named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
     if len(named) < len(leaves):
@@ -60,10 +63,12 @@ def record(output: Tree, measures: Measures | None) -> Recorded:
         if isinstance(source := measure.source, str):
             paths = [path for path in arrays if f"{path}.".startswith(f"{source}.")]
             found = {name + path.removeprefix(source): arrays[path] for path in paths}
-        elif not (found := flat({name: source(output)})):
+        elif not (found := flat({name: _with_keys(source(output))})):
             raise TypeError(f"the measure {name!r} must give numbers")
         if found:
             recorded[name] = {path: _storable(path, x) for path, x in found.items()}
+    if FLAG in arrays and jnp.result_type(arrays[FLAG]) == jnp.bool_:
+        recorded[FLAG] = {FLAG: jnp.any(arrays[FLAG])}
     return recorded
 
 
@@ -123,15 +128,15 @@ def with_divergence(arrays: Arrays, variables: Variables, rank: int) -> Arrays:
 
     All the measures of such a run are their worst infinity. Curves are from the first bad row on.
     """
-    diverged = np.zeros((1,) * rank, bool)
-    rows = diverged[..., None]
+    arrays, rows = dict(arrays), np.zeros((1,) * (rank + 1), bool)
+    diverged = arrays.pop(FLAG, rows[..., 0])
     for name, x in arrays.items():
         if x.dtype.kind == "f" and not (finite := np.isfinite(x)).all():
             diverged = diverged | ~finite.all(tuple(range(rank, x.ndim)))
             if variables[name]["time"]:
                 rows = rows | ~finite.all(tuple(range(rank + 1, x.ndim)))
     if not diverged.any():
-        return arrays | {"diverged": diverged}
+        return arrays | {FLAG: diverged}
 
     @functools.cache
     def spoiled(length: int) -> np.ndarray:
@@ -143,7 +148,16 @@ def with_divergence(arrays: Arrays, variables: Variables, rank: int) -> Arrays:
         infinity = -np.inf if about.get("better") == "higher" else np.inf
         return np.where(aligned(where, x), infinity, x.astype(np.result_type(x, np.float32)))
 
-    return {name: mark(x, variables[name]) for name, x in arrays.items()} | {"diverged": diverged}
+    return {name: mark(x, variables[name]) for name, x in arrays.items()} | {FLAG: diverged}
+
+
+def _with_keys(tree: Tree) -> Tree:
+    """`tree` with dicts for its `Record`s, whose paths have numbers and not names."""
+
+    def convert(node: Any) -> Any:
+        return _with_keys(dict(node)) if isinstance(node, Record) else node
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Record))
 
 
 def _storable(name: str, x: Any) -> jax.Array:
