@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tdl
 from tdl import planning
-from tdl.core import logs
+from tdl.core import recordings
 from tdl.envs import Recorded
 from tests.planning_helpers import trained
 from tests.recordings import SPEC, recording
@@ -109,7 +109,7 @@ def test_pieces_equal_the_whole_and_a_second_pass_is_a_break():
 def test_rounding_is_no_break_but_a_small_jump_is(traced):
     def ends(obs, next_obs):
         def cut(steps):
-            return logs.cut(logs.stacked(steps, None)[0], "cut").last
+            return recordings.cut(recordings.stacked(steps, None)[0], "cut").last
 
         return np.flatnonzero((jax.jit(cut) if traced else cut)(signal(obs, next_obs))).tolist()
 

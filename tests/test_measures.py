@@ -116,3 +116,9 @@ def test_runs_that_never_ran_have_no_counts(tmp_path):
 def test_a_bad_measure_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tdl.run(tdl.TDLambda(), WALK, KEY, episodes=1, measures={"x": make()})
+
+
+def test_best_never_chooses_an_entry_of_a_vector():
+    measures = {"w": tdl.Measure(lambda state: abs(state.weights.w), better="lower")}
+    result = sweep(axes={"lam": [0, 1]}, measures=measures)
+    assert tdl.analysis.best(result, "w").sizes["w_0"] == 5

@@ -6,12 +6,12 @@ import pytest
 
 import tdl
 from tdl._jax import memo
-from tdl.loop import truth
+from tdl.loop import true_values
 
 
 def test_equal_problems_are_solved_once_and_others_apart():
     def solve(env, target=None, action_values=False):
-        return truth.solve(env, target or tdl.Target(), action_values, ("rms_error",)).values
+        return true_values.solve(env, target or tdl.Target(), action_values, ("rms_error",)).values
 
     first = solve(tdl.envs.Collision())
     assert solve(tdl.envs.Collision()) is first

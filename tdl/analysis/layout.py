@@ -12,8 +12,7 @@ import numpy as np
 import xarray as xr
 
 from tdl.core import checks
-
-TIME = ("episode", "step")
+from tdl.sweeps.programs.variables import TIME as TIME
 
 
 def time_of(values: xr.Dataset | xr.DataArray) -> str | None:

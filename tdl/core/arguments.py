@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl.core.messages import describe
 from tdl.core.struct import Record
 from tdl.core.types import Spec
-from tdl.core.wording import describe
 
 
 def check_key(key: Any) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from tdl.core.messages import describe
+from tdl.core.messages import suggest as suggest
 from tdl.core.struct import Check
-from tdl.core.wording import describe
-from tdl.core.wording import suggest as suggest
 
 
 def is_traced(tree: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
 
-from tdl.core import wording
+from tdl.core import messages
 
 Array: TypeAlias = jax.Array
 Scalar: TypeAlias = float | jax.Array
@@ -38,15 +38,15 @@ class Struct:
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         if not getattr(cls, "_has_own_init", False):
-            wording.check_arguments(cls, args, settings)
+            messages.check_arguments(cls, args, settings)
         return super().__new__(cls)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        wording.check_definition(cls)
+        messages.check_definition(cls)
         cls._has_own_init = "__init__" in vars(cls)  # type: ignore[attr-defined]
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-        cls.__setattr__ = wording.refuse_assignment  # type: ignore[method-assign]
+        cls.__setattr__ = messages.refuse_assignment  # type: ignore[method-assign]
         fields = dataclasses.fields(cls)
         static = [f.name for f in fields if f.metadata.get("static")]
         traced = [f.name for f in fields if f.name not in static]
@@ -76,7 +76,7 @@ class Struct:
             if check := f.metadata.get("check"):
                 self._derive(**{f.name: check(f.name, getattr(self, f.name))})
             elif f.init and not f.metadata.get("static"):
-                wording.check_traceable(self, f.name, getattr(self, f.name))
+                messages.check_traceable(self, f.name, getattr(self, f.name))
 
     def _derive(self, **values: Any) -> None:
         """Set fields from `__post_init__`, before anyone else has seen the object."""

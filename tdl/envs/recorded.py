@@ -9,7 +9,7 @@ import numpy as np
 
 from tdl import returns
 from tdl._jax.indexing import row
-from tdl.core import Array, Playback, Realised, Scalar, Spec, Transition, checks, field, logs
+from tdl.core import Array, Playback, Realised, Scalar, Spec, Transition, checks, field, recordings
 
 
 class Recorded(Playback):
@@ -33,7 +33,7 @@ class Recorded(Playback):
     like: Spec | None = field(
         default=None, static=True, check=checks.optional(checks.instance(Spec, "env.spec"))
     )
-    breaks: str = field(default="error", static=True, check=logs.check_breaks)
+    breaks: str = field(default="error", static=True, check=recordings.check_breaks)
     _realised: Realised = field(init=False, repr=False)
     _spec: Spec = field(static=True, init=False, repr=False)
     _size: tuple[int, int] = field(static=True, init=False, repr=False)  # episodes and steps
@@ -43,22 +43,24 @@ class Recorded(Playback):
         if checks.is_traced(self.transitions):
             raise ValueError("Recorded reads its data on the host: make it outside jit and vmap")
         with jax.ensure_compile_time_eval():
-            steps, columns = logs.stacked(self.transitions, self.like)
+            steps, columns = recordings.stacked(self.transitions, self.like)
             steps = jax.tree.map(jnp.asarray, steps)
             if not steps.reward.size * steps.discount.size:
                 raise ValueError("there are no steps to play")
             if not np.isfinite(steps.next_obs).all():
-                steps = jax.vmap(logs.tidy)(steps)
+                steps = jax.vmap(recordings.tidy)(steps)
             for name in ("obs", "action", "reward", "next_obs"):
                 if (x := getattr(steps, name)) is not None and not np.isfinite(x).all():
                     checks.finite(name, x)
             spec = self.like or _least_spec(steps)
-            logs.check_fit(steps, spec)
-            last = logs.cut(steps, self.breaks, columns).last
+            recordings.check_fit(steps, spec)
+            last = recordings.cut(steps, self.breaks, columns).last
             steps = steps.replace(last=returns.stops(jnp.asarray(last)))
         ends = np.flatnonzero(steps.last)
         longest = int(np.diff(ends, prepend=-1).max())
-        spec = dataclasses.replace(spec, time_limit=longest, predictions=logs.predictions_in(steps))
+        spec = dataclasses.replace(
+            spec, time_limit=longest, predictions=recordings.predictions_in(steps)
+        )
         realised = _realise(steps.reward, steps.discount * self.gamma, steps.last, self.tolerance)
         size = len(ends), len(steps.last)
         self._derive(transitions=steps, _realised=realised, _spec=spec, _size=size)

@@ -14,7 +14,7 @@ from tdl.agents.horde import for_predictions
 from tdl.core import Agent, Array, Env, Info, Record, Struct, Transition, Tree, field, guards, when
 from tdl.core.random import Streams, key_at
 from tdl.core.sums import Sum
-from tdl.loop import measures, rows, step_returns, truth
+from tdl.loop import measures, rows, step_returns, true_values
 from tdl.loop.carry import Budget, Carry, Totals, World
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures, Wanted
@@ -22,7 +22,7 @@ from tdl.loop.pairing import check_lam
 from tdl.loop.ranges import Highest
 from tdl.loop.resuming import between_episodes, can_stop_anywhere
 from tdl.loop.sources import Source, source_of
-from tdl.loop.truth import Truth
+from tdl.loop.true_values import TrueValues
 
 
 class Loop(Struct):
@@ -30,7 +30,7 @@ class Loop(Struct):
 
     agent: Agent[Any]
     env: Env[Any]
-    truth: Truth | None
+    truth: TrueValues | None
     horizon: Horizon = field(static=True)
     measures: Measures = field(static=True)
 
@@ -44,8 +44,8 @@ class Loop(Struct):
         named = measures.choose(wanted, horizon, scored, env.measures)
         unsolved = None
         if errors := measures.errors_in(named):
-            unsolved = truth.unknown(
-                env.spec, truth.predicts_action_values(agent, env.spec), errors
+            unsolved = true_values.unknown(
+                env.spec, true_values.predicts_action_values(agent, env.spec), errors
             )
         return cls(agent=agent, env=env, truth=unsolved, horizon=horizon, measures=named)
 

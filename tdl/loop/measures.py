@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from tdl.core import Agent, Array, Env, Tree, checks
-from tdl.core.wording import describe
+from tdl.core.messages import describe
 from tdl.loop.horizon import Horizon
-from tdl.loop.truth import ERRORS
+from tdl.loop.true_values import ERRORS
 
 STEPS = "interval"
 """The weight of a mean over steps: how many each row has."""
@@ -133,17 +133,22 @@ def choose(wanted: Wanted, horizon: Horizon, scored: bool, own: tuple[str, ...] 
     """
     if wanted is None:
         wanted = (PER_EPISODE if horizon.episodes else PER_INTERVAL) + ("rms_error",) * scored + own
-    if isinstance(wanted, str | Measure) or callable(wanted):
-        wanted = [wanted]
-    pairs: Any = wanted.items() if isinstance(wanted, Mapping) else ((None, m) for m in wanted)
-    named = [(name, m if isinstance(m, Measure) else Measure(m)) for name, m in pairs]
-    named = [(m.name if name is None else name, _completed(m, horizon)) for name, m in named]
-    names = [name for name, _ in named] + ["diverged"]
-    if len(set(names)) < len(names):
-        raise ValueError(f"two measures have the same name, in {names}: name them with a dict")
+    named = [(name, _completed(m, horizon)) for name, m in by_name(wanted, taken=["diverged"])]
     if not scored and (errors := errors_in(named)):
         raise ValueError(f"{errors[0]} needs true values, and this agent and task have none")
     return _with_weights(dict(named), horizon)
+
+
+def by_name(wanted: Any, taken: Sequence[str] = ()) -> Measures:
+    """A user's measures, given in any form, with the names that they will have."""
+    if isinstance(wanted, str | Measure) or callable(wanted):
+        wanted = [wanted]
+    pairs: Any = wanted.items() if isinstance(wanted, Mapping) else ((None, m) for m in wanted)
+    given = [(name, m if isinstance(m, Measure) else Measure(m)) for name, m in pairs]
+    named = tuple((m.name if name is None else name, m) for name, m in given)
+    if len(set(names := [*(name for name, _ in named), *taken])) < len(names):
+        raise ValueError(f"two measures have the same name, in {names}: name them with a dict")
+    return named
 
 
 def errors_in(measures: Sequence[tuple[str, Measure]]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Agent, Env, checks
-from tdl.core.wording import describe
+from tdl.core.messages import describe
 from tdl.rules.fields import lams
 
 

@@ -7,7 +7,7 @@ import jax
 from tdl._jax.buffers import check_buffers
 from tdl._jax.compiling import jit_current
 from tdl.agents.horde import Horde, HordeState
-from tdl.core import Agent, Array, Record, Transition, arguments, guards, logs
+from tdl.core import Agent, Array, Record, Transition, arguments, guards, recordings
 
 State = TypeVar("State")
 
@@ -40,11 +40,11 @@ def replay(
     if key is not None:
         arguments.check_key(key)
     spec = getattr(state, "spec", None)
-    steps, columns = logs.stacked(transitions, spec)
+    steps, columns = recordings.stacked(transitions, spec)
     if spec is not None:
-        logs.check_fit(steps, spec)
-    steps = logs.cut(steps, breaks, columns)
-    if (predictions := logs.predictions_in(steps)) is not None:
+        recordings.check_fit(steps, spec)
+    steps = recordings.cut(steps, breaks, columns)
+    if (predictions := recordings.predictions_in(steps)) is not None:
         agent, state = _for_many(agent, state, predictions)  # type: ignore[assignment]
     state, info = _replay(agent, state, steps, key, engine=engine)
     check_buffers(state)
@@ -66,7 +66,7 @@ def _replay(agent: Agent[Any], state: Any, transitions: Transition, key: Any) ->
     keys = None if key is None else jax.random.split(key, len(transitions.last))
 
     def update(state: Any, inputs: tuple[Transition, Any]) -> tuple[Any, Record]:
-        state, info = guards.learn(agent, "update", state, logs.tidy(inputs[0]), inputs[1])
+        state, info = guards.learn(agent, "update", state, recordings.tidy(inputs[0]), inputs[1])
         return state, Record(info)
 
     return jax.lax.scan(update, state, (transitions, keys))

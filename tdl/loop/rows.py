@@ -11,13 +11,13 @@ from tdl.loop import step_returns
 from tdl.loop.carry import Carry
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures
-from tdl.loop.truth import Truth, root_mean_square
+from tdl.loop.true_values import TrueValues, root_mean_square
 
 
 def measure(
     agent: Agent[Any],
     env: Env[Any],
-    truth: Truth | None,
+    truth: TrueValues | None,
     horizon: Horizon,
     measures: Measures,
     carry: Carry,

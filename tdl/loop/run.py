@@ -12,7 +12,7 @@ from tdl._jax.derivatives import forward_only
 from tdl._jax.memo import remembered
 from tdl.core import Agent, Array, Env, Record, arguments, checks, memory
 from tdl.core.random import Streams, key_at
-from tdl.loop import trial, truth
+from tdl.loop import trial, true_values
 from tdl.loop.horizon import Horizon
 from tdl.loop.interaction import Loop
 from tdl.loop.measures import Wanted
@@ -88,7 +88,9 @@ def problem(env: Env[Any], key: Array) -> Env[Any]:
 def _solved_loop(agent: Agent[Any], env: Env[Any], horizon: Horizon, measures: Wanted) -> Loop:
     loop = Loop.of(agent, env, horizon, measures)
     if loop.truth is not None:
-        solved = truth.solve_anywhere(env, agent.target, loop.truth, needed=measures is not None)
+        solved = true_values.solve_anywhere(
+            env, agent.target, loop.truth, needed=measures is not None
+        )
         loop = loop.replace(truth=solved)
     _check_size(loop)
     return loop

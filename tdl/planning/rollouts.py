@@ -11,7 +11,7 @@ from jax import lax
 from tdl._jax.buffers import repeat_while
 from tdl._jax.compiling import jit_current
 from tdl._jax.indexing import row
-from tdl.core import Array, Transition, Tree, checks, logs
+from tdl.core import Array, Transition, Tree, checks, recordings
 from tdl.planning.models.base import Model, ModelState, distance, imagined
 from tdl.planning.models.environments import observations
 from tdl.policies import Fixed
@@ -165,9 +165,9 @@ def prediction_error(
         [horizon], with NaN where no episode lasts that long.
     """
     spec = state.spec
-    steps, columns = logs.stacked(transitions, spec)
-    logs.check_fit(steps, spec)
-    steps = jax.vmap(lambda step: model.plain(spec, step))(logs.cut(steps, breaks, columns))
+    steps, columns = recordings.stacked(transitions, spec)
+    recordings.check_fit(steps, spec)
+    steps = jax.vmap(lambda step: model.plain(spec, step))(recordings.cut(steps, breaks, columns))
     length = len(steps.last)
 
     def ahead(carry: tuple[Array, Array], k: Array) -> tuple[Any, Array]:

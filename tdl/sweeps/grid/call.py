@@ -13,8 +13,8 @@ from jax import lax
 
 from tdl import fuse
 from tdl.core import Array, Struct, Tree, checks, field
+from tdl.core.messages import describe
 from tdl.core.random import seed_key
-from tdl.core.wording import describe
 from tdl.sweeps.grid.labels import LACKING, key_of
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tdl.core import Struct, checks, wording
+from tdl.core import Struct, checks, messages
 from tdl.sweeps.grid.call import Call
 
 AGENT, ENV = "", "env."
@@ -34,7 +34,7 @@ def assign(setup: Setup, changes: Mapping[str, Any]) -> Setup:
             hint = checks.suggest(path, choices)
             raise ValueError(f"{call.function.name} has no parameter {path!r}; {hint}") from None
         owner = type(setup.env if setup.in_env(path) else setup.agent)
-        untyped = wording.lacks_type(owner, path.removeprefix("env."))
+        untyped = messages.lacks_type(owner, path.removeprefix("env."))
         unknown = f"{owner.__name__} has no setting {path!r}; {checks.suggest(path, choices)}"
         raise ValueError(untyped or unknown) from None
 

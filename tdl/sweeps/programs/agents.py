@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from tdl.core import Agent, Env, Playback, Record, Tree
-from tdl.loop import Horizon, Loop, Measure, truth
+from tdl.loop import Horizon, Loop, Measure, true_values
 from tdl.loop.ranges import HIGHEST
 from tdl.policies import Policy
 from tdl.sweeps.grid.experiment import Experiment
@@ -49,7 +49,7 @@ class AgentProgram(Program):
         self.result_bytes = self.jitted.footprint.measures // rows
         self.notes = {"questions": str(env.spec.predictions or "")}
         if loop.truth is not None:
-            self.notes["target"] = truth.target_name(agent.target, loop.truth.values.ndim > 1)
+            self.notes["target"] = true_values.target_name(agent.target, loop.truth.values.ndim > 1)
         self.notes["primary"] = _primary(agent, env, self.variables, horizon)
         if experiment.keep_state:
             self.notes[states.KEPT] = states.describe(

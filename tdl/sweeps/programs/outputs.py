@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tdl.core import Record, Tree, checks
-from tdl.core.wording import describe
+from tdl.core.messages import describe
 from tdl.loop import Measure
-from tdl.loop.measures import Measures, Wanted
+from tdl.loop.measures import Measures, Wanted, by_name
 from tdl.sweeps.grid.trees import aligned
 from tdl.sweeps.programs import states
 from tdl.sweeps.programs.variables import TIME, Arrays, Variables, flat
@@ -27,16 +27,8 @@ def measures_of(wanted: Wanted) -> Measures | None:
     """A user's measures by name. None stands for every output."""
     if wanted is None:
         return None
-    if isinstance(wanted, str | Measure) or callable(wanted):
-        wanted = [wanted]
-    pairs: Any = wanted.items() if isinstance(wanted, Mapping) else ((None, m) for m in wanted)
-    given = [(name, m if isinstance(m, Measure) else Measure(m)) for name, m in pairs]
-    named = tuple((m.name if name is None else name, m) for name, m in given)
-    if not named:
+    if not (named := by_name(wanted)):
         raise ValueError("measures= is empty")
-    if len(dict(named)) < len(named):
-        names = [name for name, _ in named]
-        raise ValueError(f"two measures have the same name, in {names}: name them with a dict")
     return named
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tdl._jax.compiling import jit_current
 from tdl.core import Env, Target, Tree
 from tdl.core.random import seed_key
-from tdl.loop import problem, truth
+from tdl.loop import problem, true_values
 from tdl.sweeps.grid.trees import cell, extent
 
 
@@ -23,12 +23,12 @@ def draw(envs: Env[Any], seeds: np.ndarray) -> Env[Any]:
 
 
 def solve(
-    envs: Env[Any], targets: Target, rank: int, unsolved: truth.Truth, *, needed: bool
-) -> truth.Truth:
-    """The grid tree of true values: one `truth.solve_like` for each problem."""
+    envs: Env[Any], targets: Target, rank: int, unsolved: true_values.TrueValues, *, needed: bool
+) -> true_values.TrueValues:
+    """The grid tree of true values: one `true_values.solve_like` for each problem."""
 
-    def one(pair: tuple[Env[Any], Target]) -> truth.Truth:
-        return truth.solve_like(*pair, unsolved, needed=needed)
+    def one(pair: tuple[Env[Any], Target]) -> true_values.TrueValues:
+        return true_values.solve_like(*pair, unsolved, needed=needed)
 
     return _tabulate(one, (envs, targets), rank)
 

@@ -153,6 +153,8 @@ class Results:
         if shape and name != STATE and "dimensions" not in attrs and str(shape[0]) == questions:
             own[0] = "question"  # An environment may ask for several predictions at once.
         dims = (dims + own)[: arrays[name].ndim]
+        if own and "measure" in attrs:
+            attrs["dimensions"] = " ".join(own)
         attrs = {} if experiment.format_1 else attrs
         return {key: (dims, x, attrs if key == name else {}) for key, x in arrays.items()}
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tdl.loop import Horizon, measures
 from tdl.sweeps.programs.states import STATE
+from tdl.sweeps.programs.variables import TIME
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -60,10 +61,12 @@ def with_attributes(dataset: "xr.Dataset", recorded: Sequence[Any] = ()) -> "xr.
     names = [
         str(x) for x in dataset.data_vars if x not in others and not str(x).endswith("_stderr")
     ]
-    dataset = dataset.copy()
+    dataset, shared = dataset.copy(), {"seed", *TIME, *(name for name, _ in given["axes"])}
     for name, measure in measures.choose({x: renamed.get(x, x) for x in names}, horizon, True):
         variable = dataset[name]
         if "measure" not in variable.attrs:
+            if own := [str(dim) for dim in variable.dims if dim not in shared]:
+                variable.attrs["dimensions"] = " ".join(own)
             variable.attrs |= _attributes(measure, variable.values, given["reduce"])
             variable.attrs |= (
                 {"stderr": f"{name}_stderr", "runs": "runs"} if "runs" in dataset else {}

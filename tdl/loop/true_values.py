@@ -15,7 +15,7 @@ from tdl.exact.chains import check_size
 ERRORS = ("rms_error", "value_error")
 
 
-class Truth(NamedTuple):
+class TrueValues(NamedTuple):
     values: Any  # [states] or [states, actions]
     weights: dict[str, Any]  # for each error, weights like `values` that sum to 1
 
@@ -35,7 +35,9 @@ def predicts_action_values(agent: Agent[Any], spec: Spec) -> bool:
 
 
 @remembered
-def solve(env: Env[Any], target: Target, action_values: bool, errors: tuple[str, ...]) -> Truth:
+def solve(
+    env: Env[Any], target: Target, action_values: bool, errors: tuple[str, ...]
+) -> TrueValues:
     """The truth for a concrete environment. Raises `exact.Undefined` if there is none.
 
     `rms_error` weighs all that is not terminal alike. `value_error` weighs it by how often the
@@ -51,7 +53,7 @@ def solve(env: Env[Any], target: Target, action_values: bool, errors: tuple[str,
 @remembered
 def _solve_model(
     model: Any, optimal: bool, pi: Any, b: Any, action_values: bool, errors: tuple[str, ...]
-) -> Truth:
+) -> TrueValues:
     """`solve`, from plain arrays. A user's unchanged model is thus built again, but not solved."""
     if optimal:
         q = exact.q_star(model)
@@ -66,19 +68,19 @@ def _solve_model(
         weights["value_error"] = exact.stationary_distribution(model, b)[:, None] * b
     shares = {name: weights[name] / weights[name].sum() for name in errors}
     if action_values:
-        return Truth(q, shares)
-    return Truth((pi * q).sum(1), {name: share.sum(1) for name, share in shares.items()})
+        return TrueValues(q, shares)
+    return TrueValues((pi * q).sum(1), {name: share.sum(1) for name, share in shares.items()})
 
 
-def unknown(spec: Spec, action_values: bool, errors: tuple[str, ...]) -> Truth:
+def unknown(spec: Spec, action_values: bool, errors: tuple[str, ...]) -> TrueValues:
     """The truth of a problem that has none, which makes every error NaN."""
     check_size(spec)
     shape: Any = (spec.states, spec.actions) if action_values else (spec.states,)
     ones = np.ones(shape, jnp.result_type(float))
-    return Truth(ones * np.nan, dict.fromkeys(errors, ones))
+    return TrueValues(ones * np.nan, dict.fromkeys(errors, ones))
 
 
-def solve_like(env: Env[Any], target: Target, unsolved: Truth, *, needed: bool) -> Truth:
+def solve_like(env: Env[Any], target: Target, unsolved: TrueValues, *, needed: bool) -> TrueValues:
     """`solve`, for what `unsolved` has. Where there is no truth, it raises or else warns."""
     try:
         return solve(env, target, unsolved.values.ndim > 1, tuple(unsolved.weights))
@@ -90,19 +92,19 @@ def solve_like(env: Env[Any], target: Target, unsolved: Truth, *, needed: bool) 
         return unsolved
 
 
-def solve_anywhere(env: Env[Any], target: Any, unsolved: Truth, *, needed: bool) -> Truth:
+def solve_anywhere(env: Env[Any], target: Any, unsolved: TrueValues, *, needed: bool) -> TrueValues:
     """`solve_like`, also for a traced environment or policy, for which it cannot raise."""
     if not checks.is_traced((env, target)):
         with jax.ensure_compile_time_eval():
             return solve_like(env, target, unsolved, needed=needed)
 
-    def on_host(*problem: Any) -> Truth:
+    def on_host(*problem: Any) -> TrueValues:
         env, target = jax.tree.map(np.asarray, problem)
         truth = solve_like(env, target, unsolved, needed=False)
         return jax.tree.map(lambda x: np.asarray(x, unsolved.values.dtype), truth)
 
     @jax.custom_jvp
-    def call(*problem: Any) -> Truth:
+    def call(*problem: Any) -> TrueValues:
         return jax.pure_callback(on_host, unsolved, *problem, vmap_method="sequential")
 
     @call.defjvp
