@@ -154,10 +154,10 @@ def test_the_policy_must_suit_the_actions():
 
 def first_and_last_returns(agent, env):
     """The mean returns of 5 seeds, over the first 2,000 steps of 80,000 and the last 10,000."""
-    result = tdl.sweep(agent, env, seeds=5, steps=80_000, every=2000)
+    result = tdl.sweep(agent, env, seeds=5, steps=80_000, every=2000, measures="finished_return")
     last = result.isel(step=slice(-5, None))
-    mean = (last.episode_return * last.episodes).sum("step") / last.episodes.sum("step")
-    return result.episode_return.isel(step=0).values, mean.values
+    mean = (last.finished_return * last.episodes).sum("step") / last.episodes.sum("step")
+    return result.finished_return.isel(step=0).values, mean.values
 
 
 def test_actor_critic_learns_cart_pole():

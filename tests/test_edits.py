@@ -109,6 +109,72 @@ def test_a_table_that_an_old_trace_refers_to_may_change():
     assert by_sweep(agent, engine="fused") == 3
 
 
+BLOCKS = {
+    "cond": "jax.lax.cond(x > 0, scaled, scaled, x)",
+    "a constant branch": "x * jax.lax.switch(x.astype(int), [factor, factor])",
+    "scan": "jax.lax.scan(body, x, length=1)[0]",
+    "while": "jax.lax.while_loop(first, counted, (0, x))[1]",
+    "jit": "jitted(x)",
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_an_edit_is_seen_within_a_function_whose_trace_jax_keeps(block):
+    scope = notebook() | {"jax": jax}
+    source = f"""
+FACTOR = 1.0
+def factor(): return FACTOR
+def scaled(x): return FACTOR * x
+def body(x, _): return FACTOR * x, None
+def first(carry): return carry[0] == 0
+def counted(carry): return carry[0] + 1, FACTOR * carry[1]
+jitted = jax.jit(scaled)
+def helper(x): return {BLOCKS[block]}
+"""
+    exec(NOTEBOOK + source, scope)
+    agent = scope["Counter"]()
+    assert scope["helper"](jnp.ones(())) == 1  # The user's own call leaves a trace too.
+    for scope["FACTOR"] in (2.0, 4.0):
+        assert by_run(agent) == by_sweep(agent) == 3 * scope["FACTOR"]
+
+
+def test_a_sweep_scores_against_a_target_that_its_agent_builds():
+    table = np.random.default_rng(0).dirichlet([1, 1], 4)
+
+    class Aimed(notebook()["Counter"]):
+        share: tdl.Scalar = 0.5
+
+        @property
+        def target(self):
+            return tdl.Target(policy=tdl.Fixed(self.share * table + (1 - self.share) / 2))
+
+    env = tdl.problem(tdl.envs.RandomMDP(states=4, actions=2, branching=2), KEY)
+    swept = tdl.sweep(Aimed(), env, {"share": [0.0, 1.0]}, seeds=4, steps=1).rms_error
+    for share in (0.0, 1.0):
+        alone = tdl.run(Aimed(share=share), env, KEY, steps=1)[1].rms_error
+        np.testing.assert_allclose(swept.sel(share=share), np.broadcast_to(alone, (4, 1)), 1e-5)
+
+
+def test_an_edit_to_how_problems_are_drawn_or_to_the_generator_is_refused(tmp_path):
+    numbers = {"chance": 0.999}
+
+    class Rare(tdl.envs.RandomWalk):
+        def draw(self, key):
+            return self.replace(
+                gamma=jnp.where(jax.random.uniform(key) < numbers["chance"], 1, 0.5)
+            )
+
+    def call():
+        tdl.sweep(tdl.TDLambda(), Rare(states=5), seeds=1, episodes=1, out=tmp_path)
+
+    call()
+    with jax.threefry_partitionable(False), pytest.raises(ValueError, match="threefry"):
+        call()
+    numbers["chance"] = 0.998
+    with pytest.raises(ValueError, match="has changed"):
+        call()
+
+
 def test_functions_in_settings_and_measures_are_seen():
     numbers = {"lam": 0.0, "unit": 1.0}
     agent = tdl.TDLambda(lam=lambda obs: numbers["lam"])

@@ -122,3 +122,38 @@ def test_best_never_chooses_an_entry_of_a_vector():
     measures = {"w": tdl.Measure(lambda state: abs(state.weights.w), better="lower")}
     result = sweep(axes={"lam": [0, 1]}, measures=measures)
     assert tdl.analysis.best(result, "w").sizes["w_0"] == 5
+
+
+def test_a_run_whose_own_measure_is_nan_scores_worst():
+    root = tdl.Measure(lambda state: jax.numpy.sqrt(state.weights.w.sum()), better="higher")
+    result = sweep(axes={}, measures={"root": root}, episodes=1)
+    summary = tdl.analysis.summarize(result, "root")
+    assert summary.runs == 8
+    assert 0 < summary.diverged < 8
+
+
+def test_a_run_with_no_weight_scores_worst():
+    def train(key):
+        ended = jax.random.bernoulli(key, 0.5, (1,)) * 1.0
+        return {"paid": 2 * ended, "ended": ended}
+
+    paid = tdl.Measure("paid", weight="ended", better="higher", worst=0, dims="step")
+    result = tdl.sweep_function(train, seeds=20, measures=[paid, tdl.Measure("ended", dims="step")])
+    assert 0 < (share := result.ended.mean().item()) < 1
+    assert tdl.analysis.summarize(result, "paid").estimate == pytest.approx(2 * share)
+
+
+def test_a_held_out_run_that_diverges_counts_against_its_agent():
+    scores = np.array([[[2.0, 2, 1, -np.inf], [1, 1, 5, 5]]])
+    coords = {"agent": ["a"], "alpha": [0.1, 0.2], "seed": range(4)}
+    values = xr.DataArray(scores, coords, attrs={"better": "higher", "worst": -np.inf})
+    with pytest.warns(tdl.analysis.SelectionWarning, match="edge"):
+        assert tdl.analysis.tuned(values).min() == -np.inf
+
+
+def test_a_seed_of_the_rbg_generator_does_not_depend_on_its_neighbours():
+    def train(seed):
+        return jax.random.normal(jax.random.key(seed, impl="rbg"))
+
+    swept = tdl.sweep_function(train, seeds=3).value
+    np.testing.assert_allclose(swept, [train(seed) for seed in range(3)], rtol=1e-6)

@@ -151,7 +151,7 @@ def test_a_state_goes_on_with_new_settings():
 
 def test_an_episode_too_long_for_its_buffer_still_shows_under_rprop():
     agent = tdl.MonteCarlo(capacity=3, optimizer=Optax(optax.rprop))
-    steps = STEPS.replace(last=np.arange(20) == 19)
+    steps = STEPS.replace(obs=0, action=0, next_obs=0, next_action=0, last=np.arange(20) == 19)
     state, _ = jax.jit(tdl.replay)(agent, agent.init(KEY, SPEC), steps)
     assert not agent.is_finite(state, 0)
 

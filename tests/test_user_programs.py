@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 
 import tdl
+from tdl.agents.wrappers import Wrapper, WrapperState
+from tdl.core import graft
 from tests.user_programs import (
     Corridor,
     Cue,
     EpisodeMean,
     Machine,
+    Memory,
     RecurrentQ,
     TupleTD,
     python_loop,
@@ -175,3 +178,32 @@ def test_a_nan_survives_a_large_maximum_on_xla():
             return state + step.reward, {}
 
     assert tdl.run(Largest(), Cue(), KEY, steps=2, engine="xla")[1].diverged
+
+
+@pytest.mark.parametrize("listed", ["previous", ["previous"], ("previus",)])
+def test_a_trajectory_is_read_as_users_type_it(listed):
+    class Typed(Memory):
+        trajectory = listed
+
+    first = RecurrentQ().init(KEY, Cue().spec)
+    mine, theirs = Typed(first.q, 0), Typed(first.q, 2)
+    if listed == ("previus",):
+        with pytest.raises(ValueError, match=r"lists 'previus'.*did you mean 'previous'"):
+            graft(mine, theirs, "trajectory")
+    else:
+        assert graft(mine, theirs, "trajectory").previous == 2
+
+
+def test_a_wrappers_own_memory_does_not_leak_into_a_later_run():
+    class Clocked(WrapperState):
+        t: jax.Array
+
+    class Clock(Wrapper):
+        def init(self, key, spec):
+            return Clocked(inner=self.agent.init(key, spec), t=jnp.int32(0))
+
+        def observe(self, state, step, key):
+            state, info = super().observe(state, step, key)
+            return state.replace(t=jnp.where(step.last, 0, state.t + 1)), info
+
+    assert tdl.run(Clock(tdl.TDLambda()), tdl.envs.RandomWalk(), KEY, steps=5)[0].t == 0

@@ -6,15 +6,20 @@ every call, and compiled again only if its program is new.
 """
 
 import collections
+import contextlib
+import contextvars
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import jax
+
 from tdl import fuse
 from tdl._jax.authorship import is_stock
-from tdl._jax.identity import identify
+from tdl._jax.identity import Contents, Identity, identify
 from tdl._jax.memo import after_this_call, jax_settings
 
 T = TypeVar("T")
@@ -22,6 +27,11 @@ T = TypeVar("T")
 MOST_PROGRAMS = 64
 _kept: collections.OrderedDict[Hashable, tuple[Any, Any]] = collections.OrderedDict()
 _lock = threading.Lock()
+
+_in_edition = jax.make_user_context(0)
+"""Part of the key of each of JAX's caches of traces, so a new value finds them all empty."""
+_edition, _editions = contextvars.ContextVar("edition", default=0), itertools.count(1)
+_seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def jit_current(function: Callable[..., T]) -> Callable[..., T]:
@@ -45,23 +55,43 @@ def jit_current(function: Callable[..., T]) -> Callable[..., T]:
 
 def anew(function: Callable[..., T]) -> Callable[..., T]:
     """A copy of `function`, for which JAX has no trace."""
+    edition = _edition.get()
 
     def copy(*args: Any) -> T:
-        return function(*args)
+        with _in_edition(edition) if edition else contextlib.nullcontext():
+            return function(*args)
 
     copy.__name__ = function.__name__
     return copy
 
 
 def current(make: Callable[[], T], trace: Callable[[T], Any], purpose: Hashable) -> T:
-    """What `make` gives, or an earlier one that traced to the same program and has compiled it."""
-    identity, tables = identify(traced := trace(owner := make()))
-    if _forget_conversions(tables):  # They may have been old ones.
-        identity, tables = identify(traced := trace(owner := make()))
-        after_this_call(lambda: _forget_conversions(tables))
+    """What `make` gives, or an earlier one that traced to the same program and has compiled it.
+
+    `make` must pass each function that runs a user's code through `anew`.
+    """
+
+    def traced_now(edition: int) -> tuple[T, Any, Hashable, Identity, Contents]:
+        token = _edition.set(edition)
+        try:
+            owner = make()
+        finally:
+            _edition.reset(token)
+        identity, contents = identify(traced := trace(owner))
+        key = purpose, identity, traced.in_tree, traced.out_tree, jax_settings()
+        return owner, traced, key, identity, contents
+
+    owner, traced, key, identity, contents = traced_now(0)
+    # JAX also keeps its traces of a user's branches, loop bodies and jitted helpers. Doing without
+    # them doubles the time to trace, so that is for a new program, and one that has such a trace.
+    blocks = contents.users_blocks
+    suspect = bool(blocks) and (key not in _kept or any(block in _seen for block in blocks))
+    _seen.update(blocks)
+    if _forget_conversions(contents.constants) or suspect:
+        owner, traced, key, identity, contents = traced_now(next(_editions) if suspect else 0)
+        after_this_call(lambda: _forget_conversions(contents.constants))
     if not identity.reusable:
         return owner
-    key = purpose, identity, traced.in_tree, traced.out_tree, jax_settings()
     with _lock:
         entry = _kept.pop(key, None)
         # A trace refers to the NumPy tables that it read, which may have changed in place since.

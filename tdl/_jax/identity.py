@@ -5,6 +5,7 @@ unused arguments, the order of independent lines and the division into functions
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 
 from tdl.fuse.jaxprs import scan_counts
 
-_LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1]))
+_LIBRARIES = (f"{Path(jax.__file__).parents[1]}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 class Identity(NamedTuple):
@@ -27,10 +28,19 @@ class Identity(NamedTuple):
     """False if the program holds a tracer or a mutable array, and so belongs to one call."""
     calls_python: bool
     """Whether its results depend on a callback, whose code no hash can see."""
+    varies_in_batches: bool
+    """Whether it has keys of the generator "rbg", which under `vmap` draws a batch by its first."""
 
 
-def identify(traced: Any) -> tuple[Identity, list[Any]]:
-    """The identity of `jax.jit(f).trace(...)`, and its constants. Arguments count by path."""
+class Contents(NamedTuple):
+    """What a trace holds that JAX may have taken from a cache."""
+
+    constants: list[Any]
+    users_blocks: list[Any]  # the jaxprs of functions that are no installed library's
+
+
+def identify(traced: Any) -> tuple[Identity, Contents]:
+    """The identity of `jax.jit(f).trace(...)`, and its contents. Arguments count by path."""
     paths = [jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(traced.args_info)]
     hasher, jaxpr = _Hasher(), traced.jaxpr
     # Tracers that a function closes over come before its arguments.
@@ -38,8 +48,10 @@ def identify(traced: Any) -> tuple[Identity, list[Any]]:
     names = zip(["captured"] * captured + paths, jaxpr.in_avals, strict=True)
     results = hasher.block(jaxpr, [f"{name} {aval}" for name, aval in names], 0)
     digest = hashlib.sha256(repr((results, hasher.effects)).encode()).hexdigest()
-    identity = Identity(digest, tuple(hasher.extras), hasher.reusable, hasher.calls_python)
-    return identity, hasher.constants
+    identity = Identity(
+        digest, tuple(hasher.extras), hasher.reusable, hasher.calls_python, hasher.varies_in_batches
+    )
+    return identity, hasher.contents
 
 
 class _Hasher:
@@ -49,12 +61,14 @@ class _Hasher:
         self.literal: Any = core.Literal
         self.effects: list[str] = []
         self.extras: list[Hashable] = []
-        self.constants: list[Any] = []
-        self.reusable, self.calls_python = True, False
+        self.contents = Contents([], [])
+        self.reusable, self.calls_python, self.varies_in_batches = True, False, False
 
     def block(self, closed: Any, args: Sequence[str], depth: int) -> list[str]:
         """The hashes of a jaxpr's results. Arguments beyond `args` count by their position."""
         jaxpr = getattr(closed, "jaxpr", closed)
+        if _is_users(jaxpr):
+            self.contents.users_blocks.append(jaxpr)
         known = {var: f"{depth}.{i} {var.aval}" for i, var in enumerate(jaxpr.invars[len(args) :])}
         known.update(zip(jaxpr.invars, args, strict=False))
         constants = map(self.constant, getattr(closed, "consts", ()))
@@ -72,7 +86,8 @@ class _Hasher:
         name, params = eqn.primitive.name, eqn.params
         if name == "jit":
             return self.block(params["jaxpr"], args, depth)
-        self.calls_python |= name == "pure_callback"
+        self.calls_python |= name.endswith("callback") and bool(eqn.outvars)
+        self.varies_in_batches |= name == "random_bits" and "rbg" in str(eqn.invars[0].aval)
         text = repr((name, self.operands(name, params, args, depth + 1)))
         value = hashlib.sha256(text.encode()).hexdigest()
         if eqn.effects:
@@ -103,8 +118,7 @@ class _Hasher:
         if name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
             call = params.get("call_jaxpr") or params["call"]
             # A rule is Python that has yet to run. A user's may have changed.
-            source = getattr(call, "jaxpr", call).debug_info.func_filename or ""
-            self.reusable &= source.startswith(_LIBRARIES)
+            self.reusable &= not _is_users(getattr(call, "jaxpr", call))
             return self.block(call, args, depth)
         return args, [(key, self.parameter(x, depth)) for key, x in sorted(params.items())]
 
@@ -127,6 +141,10 @@ class _Hasher:
         if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
             with jax.core.eval_context():
                 return f"{x.dtype} {self.constant(jax.random.key_data(x))}"
-        self.constants.append(x)
+        self.contents.constants.append(x)
         array = np.asarray(x, dtype)
         return f"{array.dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
+
+
+def _is_users(jaxpr: Any) -> bool:
+    return not (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import jax
 
 from tdl.core import Agent, Array, Info, Spec, Struct, Target, Transition, Tree, checks, field
+from tdl.core.struct import declares
 
 
 class WrapperState(Struct):
@@ -117,10 +118,13 @@ def declares_trajectory(state: Tree) -> bool:
     A declaration deep inside, as on `Weights`, says nothing of a user's own fields around it.
     """
 
-    def has(node: Any, part: str = "trajectory") -> bool:
-        return isinstance(getattr(type(node), part, None), tuple)
+    def has(node: Any) -> bool:
+        return declares(node, "trajectory")
 
     if hasattr(type(state), "wraps"):
         inner = getattr(state, state.wraps)
+        has_own = len(jax.tree.leaves(state)) > len(jax.tree.leaves(inner))
+        if has_own and not (has(state) or declares(state, "real")):
+            return False
         return inner is None or declares_trajectory(inner)
-    return has(state) or (has(state, "real") and any(map(has, jax.tree.leaves(state, has))))
+    return has(state) or (declares(state, "real") and any(map(has, jax.tree.leaves(state, has))))

@@ -112,6 +112,8 @@ def _weights(values: xr.DataArray) -> np.ndarray | None:
     name = values.attrs.get("weight")
     if name in values.coords:
         return values.coords[name].variable.set_dims(dict(values.sizes)).values
+    if name is None and values.attrs.get("empty") == "worst" and values.isnull().any():
+        raise ValueError(f"{values.name} is weighted by episodes, which was not recorded with it")
     if name is not None and time_of(values):
         raise ValueError(
             f"the rows of {values.name} are weighted by the coordinate {name!r}, which it lacks: "

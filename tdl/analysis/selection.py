@@ -82,7 +82,8 @@ def tuned(
 ) -> xr.DataArray:
     """The held-out runs of the settings that `best` chooses, with those settings as coordinates.
 
-    Where there is nothing to choose between, it gives every run.
+    Unlike `best`, it does not pass over a setting for diverging on a held-out seed: that run scores
+    the worst value. Where there is nothing to choose between, it gives every run.
     """
     values = flagged(data, measure, maximize)
     axes = tunable(values, over)
@@ -90,7 +91,7 @@ def tuned(
     if members.sizes[grouping.MEMBER] == 1:
         cell = members.isel({grouping.MEMBER: 0})
         return values if not axes else _take(values, cell).where(cell >= 0)
-    choice = choose(values, axes, held_out, statistic)
+    choice = choose(values, axes, held_out, statistic, blind=True)
     attrs = {"tied_to": json.dumps(choice.rejected.dims)}
     chosen = {axis: (x.dims, x.values, attrs) for axis, x in choice.settings.items()}
     return choice.runs.assign_coords(chosen)
@@ -99,7 +100,11 @@ def tuned(
 def flagged(data: Data, measure: str | None, maximize: bool | None) -> xr.DataArray:
     """The measure. If it does not itself show divergence, as a count, the dataset's flags do."""
     values = measured(data, measure, maximize)
-    if "worst" in values.attrs or not isinstance(data, xr.Dataset) or "diverged" not in data:
+    if "worst" in values.attrs:
+        return values
+    if not isinstance(data, xr.Dataset) or "diverged" not in data:
+        if "measure" in values.attrs:
+            raise ValueError(f"{values.name} does not show which runs diverged: pass the dataset")
         return values
     return values.where(data.diverged != 1, -sign(values) * np.inf).assign_attrs(values.attrs)
 
@@ -121,8 +126,13 @@ def tunable(values: xr.DataArray, over: str | Iterable[str] | None = None) -> li
     return axes
 
 
-def choose(values: xr.DataArray, over: list[str], held_out: float, statistic: str) -> Choice:
-    """Choose along the axes `over`, and warn of what may be wrong with the choice."""
+def choose(
+    values: xr.DataArray, over: list[str], held_out: float, statistic: str, *, blind: bool = False
+) -> Choice:
+    """Choose along the axes `over`, and warn of what may be wrong with the choice.
+
+    A `blind` choice does not see even whether a held-out run diverged.
+    """
     bootstrap.check_statistic("statistic", statistic)
     held_out, direction = checks.fraction("held_out", held_out), sign(values)
     members = grouping.groups(values, over)
@@ -133,7 +143,7 @@ def choose(values: xr.DataArray, over: list[str], held_out: float, statistic: st
     choosing, scoring = _split(ran, held_out)
 
     gain = direction * bootstrap.estimate(np.where(choosing, scores, np.nan), statistic)
-    rejected = (counts > 0) & (diverged.sum(1) > 0)[index]
+    rejected = (counts > 0) & (diverged & (choosing | (not blind))).any(1)[index]
     # On a few lucky runs, an unfinished setting would beat those that have run them all.
     judged = np.logical_and(choosing.any(1), scoring.any(1))[index] & (counts > 0)
     judged &= 2 * counts >= counts.max(-1, keepdims=True)

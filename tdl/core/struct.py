@@ -1,7 +1,7 @@
 """The pytree base of agents, environments and their parts."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -135,7 +135,25 @@ def graft(state: Tree, donor: Tree, part: str) -> Tree:
     return jax.tree.map(merge, state, donor, is_leaf=lambda x: bool(declared(x, part)))
 
 
+def declares(node: Any, part: str) -> bool:
+    """Whether a state's class lists the fields of `part`, though there may be none."""
+    listed = isinstance(getattr(type(node), part, None), str | list | tuple | set)
+    return listed and part not in _field_names(node)
+
+
 def declared(node: Any, part: str) -> tuple[str, ...]:
     """The fields that a state's class lists as `part`."""
-    names = getattr(type(node), part, ())
-    return names if isinstance(names, tuple) else ()
+    if not declares(node, part):
+        return ()
+    names = getattr(type(node), part)
+    names = (names,) if isinstance(names, str) else tuple(names)
+    for name in (name for name in names if name not in _field_names(node)):
+        hint = messages.suggest(name, _field_names(node))
+        raise ValueError(f"{type(node).__name__}.{part} lists {name!r}, which is no field; {hint}")
+    return names
+
+
+def _field_names(node: Any) -> Sequence[str]:
+    if dataclasses.is_dataclass(node):
+        return [f.name for f in dataclasses.fields(node)]
+    return getattr(node, "_fields", None) or list(getattr(node, "__dict__", ()))

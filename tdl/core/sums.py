@@ -40,7 +40,11 @@ class Residual(Struct):
     @classmethod
     def of(cls, w: Tree, alpha: Any) -> "Residual | None":
         """The first residual of weights whose step size is `alpha`."""
-        return cls(lost=w).cleared() if callable(alpha) else None
+        return cls.zero(w) if callable(alpha) else None
+
+    @classmethod
+    def zero(cls, w: Tree) -> "Residual":
+        return cls(lost=w).cleared()
 
     def cleared(self) -> "Residual":
         return jax.tree.map(jnp.zeros_like, self)

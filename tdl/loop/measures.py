@@ -67,13 +67,16 @@ class Measure:
     def attributes(self) -> dict[str, Any]:
         """The attributes of its variable in a dataset, but for the weight, which is an array."""
         worst = self.infinity if self.worst is None else self.worst
+        weighted = (
+            self.better and self.weight not in (None, STEPS) and self.source != "squared_error"
+        )
         known = {
             "measure": self.name,
             "better": self.better,
             "worst": None if self.is_count else worst,
             "dimensions": " ".join(self.dims) or None,
-            # A run that ends no episode has no such return, and is not to gain by that.
-            "empty": "worst" if self.source == "finished_return" else None,
+            # A run with no weight, such as one that ends no episode, is not to gain by that.
+            "empty": "worst" if weighted or self.source == "finished_return" else None,
         }
         return {name: value for name, value in known.items() if value is not None}
 
@@ -95,7 +98,10 @@ class Measure:
                 raise TypeError(f"the measure {name!r} must give numbers, not {describe(x)}")
             if self.dims and jnp.ndim(x) != len(self.dims):
                 raise ValueError(f"the measure {name!r} has dims={self.dims} for {jnp.shape(x)}")
-            return x if self.is_count else jnp.where(diverged, self.infinity, x)
+            failed = diverged
+            if self.better and self.source not in tuple(BUILT_IN) and self.weight in (None, STEPS):
+                failed = diverged | jnp.isnan(x)  # A mean would skip it.
+            return x if self.is_count else jnp.where(failed, self.infinity, x)
 
         if not jax.tree.leaves(value):
             raise TypeError(f"the measure {name!r} must give numbers, not {describe(value)}")

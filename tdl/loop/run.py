@@ -36,7 +36,8 @@ def run(
 ) -> tuple[State, Record]:
     """Let an agent learn in an environment. This is pure: jit, vmap or shard it.
 
-    Seed s of a sweep is this function with `jax.random.key(s)`.
+    Seed s of a sweep is this function with `jax.random.key(s)`. `jax.shard_map` needs
+    `check_vma=False`.
 
     Args:
         episodes, steps: How long to run. Give one of them.

@@ -101,6 +101,16 @@ class Optax(Optimizer):
         new = cast_like(state, new)
         return new, jax.tree.map(jnp.add, to, updates), jnp.asarray(alpha, float)
 
+    def has_schedule(self, w: Tree) -> bool:
+        import optax
+
+        def is_schedule(node: Any) -> bool:
+            injected = getattr(node, "hyperparams_states", None)
+            return isinstance(node, optax.ScaleByScheduleState) or bool(injected)
+
+        state = jax.eval_shape(lambda: self._make(1.0).init(w))
+        return any(map(is_schedule, jax.tree.leaves(state, is_schedule)))
+
     def check_schedule(self, w: Tree) -> None:
         if (rate := self._stored_rate(w)) and not rate.counts:
             raise ValueError(

@@ -34,6 +34,10 @@ class Optimizer(Struct):
         """As `step`, but with the change in w added to `to`, which is w or its residual."""
         raise NotImplementedError(f"{type(self).__name__} must define add_step or step")
 
+    def has_schedule(self, w: Tree) -> bool:
+        """Whether the optimiser itself changes its step size by a schedule."""
+        return False
+
     def check_schedule(self, w: Tree) -> None:
         """Raise if α cannot follow a schedule."""
 

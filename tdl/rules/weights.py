@@ -57,7 +57,7 @@ class Weights(Struct):
         from tdl.rules import lazy  # It builds on this module.
 
         function, w = value.build(key, spec, outputs)
-        residual = Residual.of(w, alpha)
+        residual = Residual.zero(w) if optimizer.has_schedule(w) else Residual.of(w, alpha)
         if trace and lazy.pays(function, optimizer, spec.blank_obs()):
             return lazy.LazyWeights.of(function, w, residual)
         z = jax.tree.map(jnp.zeros_like, w) if trace else None

@@ -41,7 +41,7 @@ def run_checks(tests: Checks, skip: Iterable[str]) -> Report:
         except Failed as failure:
             raise ContractError(f"{name}: {failure}") from None
         except (TypeError, ValueError, NotImplementedError) as error:
-            advice = [note.removeprefix("tdl: ") for note in getattr(error, "__notes__", ())]
+            advice = [note[5:] for note in getattr(error, "__notes__", ()) if note[:5] == "tdl: "]
             raise ContractError(f"{name}: " + "\n".join([*advice, str(error)])) from error
         else:
             report[name] = "passed"

@@ -19,6 +19,7 @@ from tdl.sweeps.grid.labels import label
 from tdl.sweeps.grid.ranges import Numbers, as_array
 from tdl.sweeps.grid.variants import variants
 from tdl.sweeps.programs.agents import AgentProgram
+from tdl.sweeps.programs.variables import flat
 from tdl.sweeps.store.directory import Store
 from tdl.tuning.winners import best_settings, final_experiment, tuned_dimensions
 
@@ -120,6 +121,8 @@ def _check_measure(
         program = AgentProgram(experiment, variant)
         recorded |= program.variables
         if (name := measure or program.notes["primary"]) in recorded:
+            if flat(program.jitted.carry.measures)[name].ndim > 1:
+                raise ValueError(f"{name} is a vector: tune by a measure= that is one number")
             if "better" not in recorded[name] and maximize is None:
                 raise ValueError(f"say whether a higher {name} is better, with maximize=")
             return

@@ -133,6 +133,8 @@ class XLA(Engine):
     name = "xla"
 
     def most_runs(self, run: Footprint, keep_state: bool) -> int:
+        if self.jitted.identity.varies_in_batches:
+            return 1
         most = self.room() // sum(run)
         if not self.on_cpu:
             return most

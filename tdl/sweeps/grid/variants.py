@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from tdl._jax.dtypes import is_key
 from tdl.core import Struct, memory
 from tdl.sweeps.grid import ties
 from tdl.sweeps.grid.axes import column
@@ -243,6 +244,11 @@ def _derives(node: Any) -> bool:
 
 def _check_leaves(setup: Setup) -> None:
     for place, leaf in jax.tree.leaves_with_path(setup):
+        if is_key(leaf):
+            name = jax.tree_util.keystr(place, simple=True, separator=".")
+            raise TypeError(
+                f"{name} holds a key, which a sweep cannot: hold its jax.random.key_data"
+            )
         x = np.asarray(leaf)
         fits = x.dtype.kind in "bf" or (x.dtype.kind in "iu" and np.all(canonical(x) == x))
         if not fits:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tdl._jax.identity import identify
 from tdl.core import Agent, Env, Playback, Record, Tree
 from tdl.loop import Horizon, Loop, Measure, true_values
 from tdl.loop.ranges import HIGHEST
@@ -71,6 +72,12 @@ class AgentProgram(Program):
             results[states.STATE] = states.pack(results[states.STATE], self.rank)
         return variables.flat(results)
 
+    def digest(self) -> str:
+        if not (env := self.variant.example.env).is_random:
+            return super().digest()
+        drawing = jax.jit(lambda env, key: env.draw(key)).trace(env, jax.random.key(0))
+        return f"{super().digest()} {identify(drawing)[0].digest}"
+
     def settings(self) -> dict[str, Any]:
         return self.variant.example._asdict()
 
@@ -88,7 +95,7 @@ class AgentProgram(Program):
 
     def _inputs(self, setups: Tree, seeds: np.ndarray, rows: Sequence[np.ndarray]) -> Inputs:
         (agents, envs), unsolved = setups, self.loop.truth
-        targets: Any = None if unsolved is None else agents.target
+        targets: Any = None if unsolved is None else problems.targets(agents, self.rank)
         varied = extent((envs, targets), self.rank)
         key = tuple(x.tobytes() for x, n in zip(rows, varied, strict=False) if n > 1)
         key += (seeds.tobytes(),) * envs.is_random

@@ -8,7 +8,7 @@ import jax
 
 from tdl import fuse
 from tdl._jax.authorship import is_stock
-from tdl._jax.compiling import current
+from tdl._jax.compiling import anew, current
 from tdl._jax.identity import Identity, identify
 from tdl._jax.memo import remembered_by_shapes
 from tdl.core import Record, Tree
@@ -35,7 +35,7 @@ class Jitted:
     """Whether a run can also be taken in pieces, and so can be saved before its end."""
 
     def __init__(self, example: Tree) -> None:
-        self.whole = jax.jit(self._whole, keep_unused=True)
+        self.whole = jax.jit(anew(self._whole), keep_unused=True)
         self.example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example)
 
     @functools.cached_property

@@ -30,7 +30,7 @@ class JittedLoop(Jitted):
     def __init__(self, example: Inputs) -> None:
         super().__init__(example)
         self.start = jax.jit(anew(_start))
-        self.advance = jax.jit(self._advance)
+        self.advance = jax.jit(anew(self._advance))
         self.any_progress = jax.jit(self._any_progress)
         self.start_grid = jax.jit(self._start_grid, static_argnames="rank")
         self.advance_grid = jax.jit(

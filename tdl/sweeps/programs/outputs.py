@@ -100,7 +100,7 @@ def axes_of(name: str, shape: Sequence[int], given: Sequence[str]) -> list[str]:
 def attributes(measure: Measure, axes: Sequence[str]) -> dict[str, Any]:
     """What a dataset says of a variable. An output's name means nothing, as a built-in one does."""
     own = tuple(dim for dim in axes if dim not in TIME)
-    plain = Measure("", better=measure.better, worst=measure.worst, dims=own)
+    plain = Measure("", better=measure.better, worst=measure.worst, dims=own, weight=measure.weight)
     time = next((dim for dim in axes if dim in TIME), None)
     return plain.attributes() | {"measure": measure.name, "weight": measure.weight, "time": time}
 

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from tdl._jax.compiling import jit_current
-from tdl.core import Env, Target, Tree
+from tdl._jax.memo import remembered_by_shapes
+from tdl.core import Agent, Env, Target, Tree
 from tdl.core.random import seed_key
 from tdl.loop import problem, true_values
 from tdl.sweeps.grid.trees import cell, extent
@@ -20,6 +21,25 @@ def draw(envs: Env[Any], seeds: np.ndarray) -> Env[Any]:
     rank = seeds.ndim
     drawn = _tabulate(lambda env: _draw_each(env, seeds.ravel()), envs, rank)
     return jax.tree.map(lambda x: x.squeeze(rank - 1), drawn)
+
+
+def targets(agents: Agent[Any], rank: int) -> Target:
+    """The grid tree of what the agents estimate, which varies only with the settings behind it."""
+    leaves, structure = jax.tree.flatten(agents)
+    pairs = zip(leaves, _behind_target(cell(agents, (0,) * rank)), strict=True)
+    narrowed = (x if used else x[(slice(1),) * rank] for x, used in pairs)
+    return _tabulate(lambda agent: agent.target, jax.tree.unflatten(structure, narrowed), rank)
+
+
+@remembered_by_shapes
+def _behind_target(agent: Agent[Any]) -> list[bool]:
+    """For each leaf, whether `target` reads it. One that is written for the host may read any."""
+    try:
+        jaxpr = jax.make_jaxpr(lambda agent: agent.target)(agent).jaxpr
+    except jax.errors.JAXTypeError:
+        return [True] * len(jax.tree.leaves(agent))
+    read = set(map(id, [*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]))
+    return [id(x) in read for x in jaxpr.invars]
 
 
 def solve(

@@ -53,6 +53,10 @@ class Program:
         seeds = seeds.astype(np.uint32)[(None,) * len(rows)]
         return self._inputs(section(self.variant.setups, rows), seeds, rows)
 
+    def digest(self) -> str:
+        """A hash of all the traced code that the results depend on."""
+        return self.jitted.identity.digest
+
     def arrays(self, inputs: Tree, results: Record) -> Arrays:
         """Each variable's grid of values, and `diverged`, from what an engine gave for a block."""
         raise NotImplementedError

@@ -169,7 +169,7 @@ class Results:
         if weight and weight in variables and not (self.reduced or self.experiment.format_1):
             return f"{name}_weight", variables[weight][:2]
         dims, x, _ = variables[name]
-        if (time := self.described[name].get("time")) in dims and not self.reduced:
+        if (time := self.described[name].get("time")) in dims:
             first, last = (np.isnan(x.take(row, dims.index(time))) for row in (0, -1))
             if (last & ~first).any():  # Some settings' curves are shorter than others.
                 return f"{name}_weight", (dims, (~np.isnan(x)).astype(np.int8))

@@ -33,7 +33,8 @@ def check(
 ) -> dict[str, Any] | None:
     """Raise `Different`, or return the change of code to add to the files, if there is one."""
     last, now = [record, *files.code_changes()][-1], fingerprint.of(plan.program)
-    unchanged = last["program"] == now["program"] and fingerprint.same_inputs(last, now)
+    same_program = last["program"] == now["program"]
+    unchanged = same_program and fingerprint.same_inputs(last, now)
     # A class may have been renamed. If it is another class, its program tells.
     if text := fingerprint.difference(
         last["settings"], now["settings"], classes=not (unchanged or same_code)
@@ -42,7 +43,7 @@ def check(
     if unchanged and not plan.program.jitted.identity.calls_python:
         return None
     upgrade = fingerprint.difference(last["versions"], now["versions"])
-    if not (unchanged or upgrade or same_code):
+    if not (same_program or upgrade or same_code):
         what = "the agent, the environment" if plan.program.experiment.horizon else "the function"
         raise Different(
             f"the code of {what} or a measure has changed (if you know that its results have not, "
@@ -50,11 +51,13 @@ def check(
         )
     every = blocks([range(n) for n in plan.program.shape], plan.block)
     stored = [block for block in every if files.read(block)]
-    # Other libraries trace the same code in other ways, which could hide any edit, however rare.
+    # Other libraries trace the same code in other ways, and other machines round the host's work
+    # otherwise. Either could hide any edit, however rare.
+    cause = upgrade or "what the host computes is not as it was"
     chosen = _spread(stored) if same_code or unchanged else stored
     if len(chosen) > SAMPLE and runner.progress.wanted in (None, True):
         print(
-            f"sweep: {upgrade}, so {_runs(chosen):,} stored runs are checked by running them "
+            f"sweep: {cause}, so {_runs(chosen):,} stored runs are checked by running them "
             "again. If your code is as it was, same_code=True checks only a sample",
             file=sys.stderr,
         )
@@ -66,7 +69,7 @@ def check(
                 raise Different(f"a finished chunk now comes out otherwise, {why}")
     if unchanged:
         return None
-    reason = "same_code=True" if same_code else "upgrade"
+    reason = "same_code=True" if same_code else "upgrade" if upgrade else "inputs"
     return now | {"check": {"reason": reason, "runs": _runs(chosen), "of": _runs(stored)}}
 
 

@@ -80,26 +80,24 @@ def of(program: Program) -> dict[str, Any]:
     """All that a variant's results depend on, but for its axes' values and its seeds."""
     return {
         "settings": describe_all(program.settings()) | {"measures": program.measures()},
-        "program": program.jitted.identity.digest,
+        "program": program.digest(),
         "inputs": inputs(program),
         "versions": versions(),
     }
 
 
-def inputs(program: Program) -> dict[str, list[float]]:
-    """A sketch of what the host computes for each setting, such as its problem and true values.
-
-    For each array it is a weighted sum, and the size of the rounding errors to forgive in that.
-    """
-    shape, sketch = (*program.shape[:-1], 1), {}
+def inputs(program: Program) -> dict[str, str]:
+    """Hashes of what the host computes for each setting, such as its problem and true values."""
+    shape, hashes = (*program.shape[:-1], 1), {}
     for path, leaf in jax.tree.leaves_with_path(program.inputs(shape)):
-        x = np.nan_to_num(np.asarray(leaf, float).ravel(), posinf=1, neginf=-1)
-        total, room = x @ np.cos(np.arange(x.size)), 1e-5 * np.linalg.norm(x) + 1e-12
-        sketch[jax.tree_util.keystr(path)] = [float(total), float(room)]
-    return sketch
+        x = np.asarray(leaf)
+        if x.dtype.kind == "f":  # Another machine's solver has other last bits, and other zeros.
+            noise = 1e-12 * abs(x).max(initial=0, where=np.isfinite(x))
+            x = np.where(abs(x) <= noise, 0, x).astype("<f4")
+        hashes[jax.tree_util.keystr(path)] = hashlib.sha256(x.tobytes()).hexdigest()[:16]
+    return hashes
 
 
 def same_inputs(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Whether two fingerprints of one program agree. An input that only one has goes unused."""
-    a, b = old["inputs"], new["inputs"]
-    return all(abs(a[path][0] - b[path][0]) <= a[path][1] for path in a.keys() & b.keys())
+    return difference(old["inputs"], new["inputs"]) is None

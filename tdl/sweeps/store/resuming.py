@@ -51,6 +51,8 @@ class StoredSweep:
         self.configuration = experiment.configuration | {
             "keep_state": experiment.keep_state,
             "float64": jax.enable_x64.value,
+            # It acts only as a program is lowered, so no trace shows it.
+            "threefry_partitionable": jax.threefry_partitionable.value,
         }
         self.objects: dict[tuple[Any, Any], Any] = {}
         for dim, rows in zip(experiment.dims, self.rows, strict=True):
