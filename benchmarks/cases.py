@@ -16,6 +16,7 @@ from benchmarks.contenders import (
     against_xla,
     alone,
     as_function,
+    by_jitted_run,
     by_run,
     by_sweep,
     unchanged,
@@ -125,8 +126,12 @@ def on_many_tiles(kind, way, n):
     return functools.partial(way, task)
 
 
-# The runs are long, since each call traces a user's code again, to see whether it has changed.
-WAYS = {"sweep": (by_sweep, 500_000, (2, 4)), "run": (by_run, 50_000, (1, 1))}
+# Outside `jit`, each call traces a user's code again, to see whether it has changed.
+WAYS = {
+    "sweep": (by_sweep, 500_000, (2, 4)),
+    "run": (by_run, 50_000, (1, 1)),
+    "jitted run": (by_jitted_run, 50_000, (1, 1)),
+}
 for name, (way, n, size) in WAYS.items():
     ours = on_many_tiles(manuals_rule, way, n)
     built_in = on_many_tiles(lambda **rest: tdl.SarsaLambda(**rest), way, n)

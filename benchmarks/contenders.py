@@ -64,17 +64,19 @@ def by_function(run, axes):
     return go
 
 
-def by_run(task):
+def by_run(task, transform=lambda f: f):
     agent, env = task.make()
+    run = transform(lambda seed: tdl.run(agent, env, jax.random.key(seed), **task.horizon))
 
     def go(seeds):
         (seed,) = seeds
-        _, measures = jax.block_until_ready(
-            tdl.run(agent, env, jax.random.key(seed), **task.horizon)
-        )
+        _, measures = jax.block_until_ready(run(seed))
         return lambda: np.asarray(measures[task.measure]).mean()[None]
 
     return go
+
+
+by_jitted_run = functools.partial(by_run, transform=jax.jit)
 
 
 def by_usual(run, axes):
@@ -123,7 +125,7 @@ def against_xla(task, seeds=8):
 
 
 def alone(task, run):
-    """One run, at the middle of each axis, through `tdl.run` and through `tdl.sweep`."""
+    """One run, at the middle of each axis, through `tdl.run`, its `jit` and `tdl.sweep`."""
     middle = {path: values[len(values) // 2 :][:1] for path, values in task.axes.items()}
     values = {path: float(x) for path, (x,) in middle.items()}
     baseline = functools.partial(by_usual_alone, run, *values.values())
@@ -135,6 +137,7 @@ def alone(task, run):
 
     contenders = {
         "run": functools.partial(by_run, task._replace(make=make)),
+        "jitted run": functools.partial(by_jitted_run, task._replace(make=make)),
         "sweep": functools.partial(by_sweep, task._replace(axes=middle)),
     }
     return {

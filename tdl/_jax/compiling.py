@@ -110,7 +110,17 @@ def _forget_conversions(constants: Sequence[Any]) -> bool:
     it, whatever becomes of the array. Only a weak reference's callback ends that entry.
     """
     copies = {id(x): x for x in constants if type(x).__name__ == "TypedNdArray"}.values()
-    references = [r for x in copies for r in weakref.getweakrefs(x) if r.__callback__]
+    references = [r for x in copies if not _is_view(x) for r in _watchers(x)]
     for reference in references:
         reference.__callback__(reference)
     return bool(references)
+
+
+def _is_view(conversion: Any) -> bool:
+    """Whether it shares the memory of the array that JAX knows it by, and so is never stale."""
+    callbacks = [r.__callback__ for r in _watchers(conversion)]
+    return any(r.__callback__ in callbacks for r in _watchers(conversion.base))
+
+
+def _watchers(array: Any) -> list[weakref.ref[Any]]:
+    return [r for r in weakref.getweakrefs(array) if r.__callback__]

@@ -39,6 +39,7 @@ class Program:
         self.experiment, self.variant = experiment, variant
         self.shape = (*map(len, variant.rows), len(experiment.seeds))
         self.rank = len(self.shape)
+        self._latest: tuple[Any, Tree] = None, None  # Planning and running ask for the same block.
 
     def inputs(self, shape: Sequence[int], cut: Sequence[slice] | None = None) -> Tree:
         """The grid tree of a block's inputs, by default the first block's.
@@ -50,8 +51,12 @@ class Program:
             as_array(every[part]).take(np.arange(n), mode="clip")
             for every, part, n in zip(everything, cut or map(slice, shape), shape, strict=True)
         )
-        seeds = seeds.astype(np.uint32)[(None,) * len(rows)]
-        return self._inputs(section(self.variant.setups, rows), seeds, rows)
+        key, (latest, inputs) = [x.tobytes() for x in (*rows, seeds)], self._latest
+        if key != latest:
+            seeds = seeds.astype(np.uint32)[(None,) * len(rows)]
+            inputs = self._inputs(section(self.variant.setups, rows), seeds, rows)
+            self._latest = key, inputs
+        return inputs
 
     def digest(self) -> str:
         """A hash of all the traced code that the results depend on."""
