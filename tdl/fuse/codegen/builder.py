@@ -174,12 +174,11 @@ class Builder:
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
 
-    def leave_unless(self, condition: Value, label: str, *, rarely: bool = False) -> None:
-        """Jump to `label` if `condition` is false, and otherwise carry on."""
-        if rarely:
-            condition = self.intrinsic("expect", condition, constant("i1", 1))
+    def leave_unless(self, condition: Value, label: str, *, odds: int | None = None) -> None:
+        """Jump to `label` if `condition` is false, and otherwise carry on, at `odds` to one."""
+        weights = f', !prof !{{!"branch_weights", i32 {odds}, i32 1}}' if odds else ""
         onward = self.label()
-        self.do(f"br {condition}, label %{onward}, label %{label}")
+        self.do(f"br {condition}, label %{onward}, label %{label}{weights}")
         self.begin(onward)
 
     @contextlib.contextmanager
@@ -225,7 +224,9 @@ class Builder:
             following = self.binary("add nuw nsw", i, constant("i32", 1))
             self.set(counter, following)
             limit = times if isinstance(times, Value) else constant("i32", times)
-            self.leave_unless(self.binary("icmp ult", following, limit), end)
+            # LLVM takes any loop to run 32 times, and so would spill registers in the longest.
+            odds = times if isinstance(times, int) and times > 32 else None
+            self.leave_unless(self.binary("icmp ult", following, limit), end, odds=odds)
 
 
 def ramp(first: int, step: int, width: int) -> Value:

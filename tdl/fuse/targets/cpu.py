@@ -126,7 +126,7 @@ def source(program: Program, signature: Signature, triple: str) -> tuple[str, in
 
     def poll(done: str) -> None:
         stop = b.emit("i64", 1, "load volatile i64, ptr %stop")
-        b.leave_unless(b.binary("icmp eq", stop, constant("i64", 0)), done, rarely=True)
+        b.leave_unless(b.binary("icmp eq", stop, constant("i64", 0)), done, odds=2000)
 
     arena_bytes = kernel.emit_items(b, program, signature, next_item, poll)
     restore()
