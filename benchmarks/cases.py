@@ -87,6 +87,8 @@ if ON_GPU:
     SEEDS = {"walk": (100, 10_000), "dyna": (32, 2048), "car": (32, 2048), "net": (32, 512)}
 
 CASES = {}
+SHARED = {}
+"""For a case whose baseline is also another's, that other case. The baseline is timed once."""
 for name, (task, run) in MAIN.items():
     for size, seeds in zip(("small", "large"), SEEDS[name], strict=True):
         CASES[f"main/{name}/{size}"] = against_usual(task, run, seeds, "fused")
@@ -94,6 +96,9 @@ for name, (task, run) in MAIN.items():
     CASES[f"jit/{name}"] = unchanged(task, run, SEEDS[name][0])
     CASES[f"xla/{name}"] = against_usual(task, run, SEEDS[name][0], "xla")
     CASES |= {f"one/{name}/{way}": case for way, case in alone(task, run).items()}
+    SHARED |= {f"function/{name}/{size}": f"main/{name}/{size}" for size in ("small", "large")}
+    SHARED |= {f"{way}/{name}": f"main/{name}/small" for way in ("jit", "xla")}
+    SHARED |= {f"one/{name}/{way}": f"one/{name}/run" for way in ("jitted run", "sweep")}
 CASES |= {
     "size/walk/5 states": against_usual(*walk(5), 100),
     "size/walk/61 states": against_usual(*walk(61), 10),

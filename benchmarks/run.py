@@ -7,6 +7,7 @@ empty kernel cache. Cold is its first call, with all imports but JAX's. Warm is 
 """
 
 import compileall
+import functools
 import json
 import os
 import re
@@ -23,7 +24,7 @@ import jax
 import numpy as np
 
 import tdl
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, SHARED
 
 WARM_SECONDS, MOST_REPEATS = 1, 1000
 QUICK_SECONDS = 6
@@ -60,7 +61,8 @@ def measure(case, contender, scores_path):
 
 def agreement(case, ours, theirs):
     """Whether the two computed the same thing, and by which standard."""
-    if case.same_numbers and np.allclose(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True):
+    shared = theirs[: len(ours)]
+    if case.same_numbers and np.allclose(ours, shared, rtol=1e-3, atol=1e-4, equal_nan=True):
         return "equal"
     # Other random numbers, or rounding that flipped an action: compare the seeds' typical scores.
     x, y = (
@@ -88,11 +90,13 @@ def in_new_process(name, contender):
         return json.loads(done.stdout), np.load(path)
 
 
+@functools.cache
 def best(name, contender):
-    """XLA's speed can differ threefold between processes, so quick cases get three."""
+    """XLA's speed can differ threefold between processes, so quick cases get three or five."""
     tries = [in_new_process(name, contender)]
     if name.startswith(("main", "function")) or tries[0][0]["cold"] < QUICK_SECONDS:
-        tries += [in_new_process(name, contender) for _ in range(2)]
+        more = 4 if contender == "baseline" and re.fullmatch("main/.*/small", name) else 2
+        tries += [in_new_process(name, contender) for _ in range(more)]
     figures, scores = tries[0]
     return figures | {kind: min(x[kind] for x, _ in tries) for kind in ("warm", "cold")}, scores
 
@@ -105,7 +109,7 @@ def main(pattern=""):
     differ = False
     for name, case in CASES.items():
         if re.search(pattern, name):
-            (theirs, y), (ours, x) = (best(name, who) for who in ("baseline", "ours"))
+            (theirs, y), (ours, x) = best(SHARED.get(name, name), "baseline"), best(name, "ours")
             cells = [name, f"{case.seeds * case.settings:,}", case.against]
             for kind in ("warm", "cold"):
                 cells += [
