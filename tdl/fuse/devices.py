@@ -14,10 +14,13 @@ def is_cuda(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
-def free_bytes(device: Any) -> int:
-    """What JAX can still allocate on an accelerator."""
-    stats = device.memory_stats() or {}  # Only some allocators keep count.
-    return stats.get("bytes_limit", 2**33) - stats.get("bytes_in_use", 0)
+def total_bytes(device: Any, assumed: int = 2**34) -> int:
+    """What JAX may allocate on an accelerator, or `assumed` if its allocator does not say."""
+    return (device.memory_stats() or {}).get("bytes_limit", assumed)
+
+
+def free_bytes(device: Any, assumed: int = 2**33) -> int:
+    return total_bytes(device, assumed) - (device.memory_stats() or {}).get("bytes_in_use", 0)
 
 
 def cores() -> int:

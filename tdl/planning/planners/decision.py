@@ -138,6 +138,34 @@ class DecisionPlanner(Wrapper[DecisionState]):
         return self.particles or (1 if self.model.is_deterministic(spec) else PARTICLES)
 
 
+class DiscretePlanner(DecisionPlanner):
+    """A search whose `_q` gives the value of each action. `predict` fixes its random numbers.
+
+    Attributes:
+        policy: How the agent acts on q.
+    """
+
+    policy: Policy = policy_field(EpsilonGreedy())
+
+    def init(self, key: Array, spec: Spec) -> DecisionState:
+        if spec.continuous:
+            raise ValueError(
+                f"{type(self).__name__} needs discrete actions: "
+                "for continuous ones, use CrossEntropy"
+            )
+        self.policy.check(spec)
+        return super().init(key, spec)
+
+    def predict(self, state: DecisionState, obs: Array) -> Array:
+        return self._q(state, obs, seed_key(jnp.uint32(0)))
+
+    def _decide(self, state: DecisionState, obs: Array, key: Array) -> Array:
+        return self.policy.sample(state.spec, obs, self._q(state, obs, key), state.steps, key)
+
+    def _q(self, state: DecisionState, obs: Array, key: Array) -> Array:
+        raise NotImplementedError
+
+
 class SequencePlanner(DecisionPlanner):
     """Model-predictive control: score sequences of actions, and take the best one's first.
 
@@ -189,37 +217,25 @@ class SequencePlanner(DecisionPlanner):
         return lax.map(particle, jnp.arange(particles)).mean(0)
 
 
-class Shooting(SequencePlanner):
+class Shooting(DiscretePlanner, SequencePlanner):
     """Random shooting, for discrete actions.
 
     The candidates share out the first actions and go on at random. q(obs, a) is the best score of
     those that begin with a. `predict` gives it, under fixed random numbers.
 
     Attributes:
-        policy: How the agent acts on q.
         hold: Each action of a sequence lasts this many steps, which helps where there is inertia.
     """
 
-    policy: Policy = policy_field(EpsilonGreedy())
     hold: int | Array = field(default=1, check=checks.count)
 
     def init(self, key: Array, spec: Spec) -> DecisionState:
-        if spec.continuous:
-            raise ValueError(
-                "Shooting needs discrete actions: for continuous ones, use CrossEntropy"
-            )
+        state = super().init(key, spec)
         if self.candidates < spec.actions:
             raise ValueError(
                 f"{self.candidates} candidates cannot try {spec.actions} first actions"
             )
-        self.policy.check(spec)
-        return super().init(key, spec)
-
-    def predict(self, state: DecisionState, obs: Array) -> Array:
-        return self._q(state, obs, seed_key(jnp.uint32(0)))
-
-    def _decide(self, state: DecisionState, obs: Array, key: Array) -> Array:
-        return self.policy.sample(state.spec, obs, self._q(state, obs, key), state.steps, key)
+        return state
 
     def _q(self, state: DecisionState, obs: Array, key: Array) -> Array:
         stream, choices = stream_of(key, self), state.spec.actions

@@ -13,10 +13,10 @@ from jax import lax
 
 from tdl._jax.indexing import put, row, take
 from tdl.core import Array, Scalar, Spec, Tree, checks, field
-from tdl.core.random import key_at, pick, seed_key, uniform
+from tdl.core.random import key_at, pick, uniform
 from tdl.planning.models.base import Model
 from tdl.planning.models.counts import Counts
-from tdl.planning.planners.decision import DecisionPlanner, DecisionState
+from tdl.planning.planners.decision import DecisionState, DiscretePlanner
 from tdl.planning.streams import ACT, SAMPLE, stream_of
 from tdl.policies import EpsilonGreedy, Policy, greedy
 from tdl.returns import scaled
@@ -48,7 +48,7 @@ class Explored(NamedTuple):
     exhausted: Array  # [N]: whether all that can follow a node is in the tree
 
 
-class TreeSearch(DecisionPlanner):
+class TreeSearch(DiscretePlanner):
     """Monte Carlo tree search, for discrete actions (Sutton & Barto, 2018, section 8.11).
 
     A simulation descends by UCT (Kocsis & Szepesvári, 2006), on q scaled to [0, 1] at each node:
@@ -78,20 +78,6 @@ class TreeSearch(DecisionPlanner):
     horizon: int | Array = field(default=100, check=checks.count)
     exploration: Scalar = field(default=1.0, check=checks.non_negative)
     policy: Policy = policy_field(EpsilonGreedy(0.0))
-
-    def init(self, key: Array, spec: Spec) -> DecisionState:
-        if spec.continuous:
-            raise ValueError(
-                "TreeSearch needs discrete actions: for continuous ones, use CrossEntropy"
-            )
-        self.policy.check(spec)
-        return super().init(key, spec)
-
-    def predict(self, state: DecisionState, obs: Array) -> Array:
-        return self._q(state, obs, seed_key(jnp.uint32(0)))
-
-    def _decide(self, state: DecisionState, obs: Array, key: Array) -> Array:
-        return self.policy.sample(state.spec, obs, self._q(state, obs, key), state.steps, key)
 
     def _imagined_steps(self, spec: Spec) -> Any:
         return (self._simulations(spec) + 1) * spec.actions * self._particles(spec)

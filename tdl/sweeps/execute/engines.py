@@ -57,7 +57,7 @@ class Engine:
         """The bytes that a block's carry may take."""
         if self.on_cpu:
             return CARRY_BYTES
-        return min(2**31, (self.device.memory_stats() or {}).get("bytes_limit", 2**34) // 8)
+        return min(2**31, devices.total_bytes(self.device) // 8)
 
     def workers(self, runs: int) -> int:
         """How many blocks of this many runs keep the device busy."""

@@ -1,6 +1,7 @@
 """What would keep a result from being built, found before anything is compiled."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,8 +53,7 @@ def _check_run(size: int, devices: Sequence[Any], way_out: str) -> None:
         memory.require(size, "one run", way_out)
         return
     for device in devices:
-        stats = device.memory_stats() or {}  # Some of JAX's allocators keep none.
-        if size > (free := stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)):
+        if size > (free := hardware.free_bytes(device, assumed=sys.maxsize)):
             raise ValueError(
                 f"one run needs {memory.text(size)} of memory, and {memory.text(free)} is free on "
                 f"{device}: {way_out}"
