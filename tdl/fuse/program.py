@@ -10,7 +10,7 @@ import numpy as np
 
 from tdl.fuse.codegen import ops
 from tdl.fuse.codegen.elementwise import OPERATIONS
-from tdl.fuse.ir import schedule
+from tdl.fuse.ir import deferral, schedule
 from tdl.fuse.ir.analysis import Dependence
 from tdl.fuse.ir.graph import DTYPES, Block, Op, Var, failing_as_unsupported
 from tdl.fuse.ir.read import read
@@ -134,6 +134,12 @@ class Program:
         """Whether `args` can change how long any loop runs."""
         tests = (op.regions[0].results[0] for op in self.main.walk() if op.name == "while")
         return not self.varying(args).isdisjoint(tests)
+
+    @functools.cached_property
+    def defers_passes(self) -> bool:
+        """Whether lanes on one path take a loop's pass over its arrays every second iteration."""
+        found = (deferral.of(op) for op in self.main.walk() if op.name == "while")
+        return any(x and x.pays(in_step=True) for x in found)
 
     def _in_loops(self) -> Iterator[Op]:
         loops = [region for op in self.main.walk() if op.name == "while" for region in op.regions]

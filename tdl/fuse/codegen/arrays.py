@@ -1,8 +1,8 @@
 """Arrays as recipes for their elements, so that chains of operations need no memory."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 
 from tdl.fuse.codegen.builder import Builder, Value, constant
 from tdl.fuse.codegen.index import Index, Point
@@ -33,6 +33,8 @@ class Array:
     """Whether `element` needs only a point's flat index, and not its coordinates."""
     buffer: Buffer | None = None
     """Set if the array is exactly this buffer's contents."""
+    patches: tuple[Value, ...] = ()
+    """The flat positions of the scatters in its recipe, which a pass can leave out and mend."""
 
     @property
     def size(self) -> int:
@@ -40,10 +42,14 @@ class Array:
 
 
 class Reader:
-    """Emits the code for elements, each once. Use a new one after any store or branch."""
+    """Emits the code for elements, each once. Use a new one after any store or branch.
 
-    def __init__(self, b: Builder) -> None:
-        self.b = b
+    Attributes:
+        unpatched: Pairs of a position and a patch that is to be left out there.
+    """
+
+    def __init__(self, b: Builder, unpatched: Container[tuple[Index, Value]] = ()) -> None:
+        self.b, self.unpatched = b, unpatched
         self._known: dict[tuple[Array, Index], Value] = {}
 
     def at(self, array: Array, point: Point) -> Value:
@@ -107,7 +113,25 @@ def pointwise(
         shape, dtype, lambda reader, point, *values: combine(*values), xs, cost, aligned=True
     )
     array.operands, array.flat, array.depth = xs, all(x.flat for x in xs), array.depth - 1
+    array.patches = tuple(dict.fromkeys(patch for x in xs for patch in x.patches))
     return array
+
+
+def patched(
+    source: Array, updates: Sequence[Sequence[Value]], combine: Callable[[Value, Value], Value]
+) -> Array:
+    """`source` after a scatter. Each update has whether it applies, a flat position and a value."""
+
+    def element(reader: Reader, point: Point, x: Value) -> Value:
+        b = reader.b
+        for applies, place, update in updates:
+            if (point.flat, place) not in reader.unpatched:
+                hit = b.binary("and", applies, b.binary("icmp eq", point.flat.value(b), place))
+                x = b.select(hit, combine(x, update), x)
+        return x
+
+    patches = (*source.patches, *(place for _, place, _ in updates))
+    return replace(source, element=element, operands=[source], buffer=None, patches=patches)
 
 
 def derived(

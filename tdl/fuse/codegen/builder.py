@@ -141,6 +141,16 @@ class Builder:
         """The condition of one of the program's own branches."""
         return condition
 
+    def opaque(self, x: Value) -> Value:
+        """A counter of which LLVM then knows nothing. It costs no instruction.
+
+        LLVM would rewrite the sums in its hash as functions of it, which can take seconds to
+        compile and double the hash's cost.
+        """
+        if x.width > 1 or not x.name.startswith("%"):
+            return x
+        return self.emit(x.dtype, 1, f'call {x.type} asm "", "=r,0"({x}) nounwind memory(none)')
+
     def elements(self, x: Value) -> list[Value]:
         if x.width == 1:
             return [x]
@@ -211,11 +221,14 @@ class Builder:
             return flags
         return self.call(f"llvm.vector.reduce.or.v{flags.width}i1", "i1", flags)
 
+    def narrowed(self, flags: Value) -> Value:
+        """The lanes of the mask that have `flags` set."""
+        return flags if self.mask is None else self.select(self.mask, flags, constant("i1", 0))
+
     @contextlib.contextmanager
     def masked(self, flags: Value) -> Iterator[Value]:
         """Narrow the mask to the lanes that have `flags` set."""
-        outer = self.mask
-        self.mask = flags if outer is None else self.select(outer, flags, constant("i1", 0))
+        outer, self.mask = self.mask, self.narrowed(flags)
         yield self.mask
         self.mask = outer
 

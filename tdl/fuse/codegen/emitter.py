@@ -27,6 +27,8 @@ because those may move the arrays of other variables."""
 CHEAP = 3
 """Up to this cost, computing an element again is better than storing and loading it."""
 DEEPEST = 24
+BACKWARDS = 2**13
+"""An array of this many numbers crowds a first-level cache, and is written from its end."""
 STORING = {"dynamic_update_slice", "reduce_window", "scatter", "sort"}
 """The operations that store their results even if those are small."""
 
@@ -55,6 +57,8 @@ class Emitter:
         """The variables that the current operation is the last to use."""
         self.reserved: list[Buffer] = []
         """The buffers that are being vacated."""
+        self.deferred: set[Var] = set()
+        """The variables that stay recipes for two iterations. See `tdl.fuse.ir.deferral`."""
 
     def __getitem__(self, var: Var) -> Array:
         return self.frames[-1][var]
@@ -146,6 +150,11 @@ class Emitter:
         frames = self.frames if frames is None else frames
         return not any(buffer in x.reads for frame in frames for x in frame.values())
 
+    def is_sole_reader(self, var: Var) -> bool:
+        """Whether `var` is in a buffer that only small arrays still read, and computes those."""
+        buffer = self[var].buffer
+        return bool(buffer and var in self.dying and self.vacate(buffer, (var,), evict=False))
+
     def vacate(self, buffer: Buffer, ignored: Iterable[Var], *, evict: bool) -> bool:
         """Whether `buffer` can be overwritten. Its lazy readers are computed if that pays."""
         *outer, frame = self.frames
@@ -187,13 +196,27 @@ class Emitter:
         buffer, first = pairs[0]
         shape = (first.size,) if all(x.flat for _, x in pairs) else first.shape
 
-        def body(coordinates: list[Index]) -> None:
-            reader, point = Reader(self.b), Point.at(coordinates, shape)
-            values = [reader.at(x, point) for _, x in pairs]
-            for (buffer, _), value in zip(pairs, values, strict=True):
-                buffer.store(self.b, point.flat, value)
+        patches = dict.fromkeys(patch for _, x in pairs for patch in x.patches)
 
+        def compute(point: Point, left_out: Iterable[Value] = ()) -> tuple[Index, list[Value]]:
+            reader = Reader(self.b, {(point.flat, patch) for patch in left_out})
+            return point.flat, [reader.at(x, point) for _, x in pairs]
+
+        def store(flat: Index, values: list[Value]) -> None:
+            for (buffer, _), value in zip(pairs, values, strict=True):
+                buffer.store(self.b, flat, value)
+
+        def body(at: list[Index]) -> None:
+            # Folds go forwards. So each pass begins in what the last one left in the cache.
+            if buffer.size * buffer.lanes >= BACKWARDS and not isinstance(self.b, GpuBuilder):
+                at = [i.from_end(n) for i, n in zip(at, shape, strict=True)]
+            store(*compute(Point.at(at, shape), patches))
+
+        # These come first, because the loop overwrites what they are computed from.
+        mended = [compute(Point.unravel(self.b, patch, shape)) for patch in patches]
         self.update(shape, buffer, body)
+        for flat, values in mended:
+            store(flat, values)
 
     def update(
         self, shape: Sequence[int], buffer: Buffer, body: Callable[[list[Index]], None]
@@ -228,8 +251,10 @@ class Emitter:
         if var.size <= SMALL:
             if array.operands or array.reads or array.depth or not array.flat:
                 self.frames[-1][var] = self.in_registers(array)
-        elif array.depth > DEEPEST or (var in self.shared and array.cost > CHEAP):
+        elif array.depth > DEEPEST:
             self.stored(var)
+        elif var in self.shared and var not in self.deferred:
+            self.cheap(var)
 
     def _reusable(self, var: Var, like: Var, *, evict: bool) -> Buffer | None:
         """A buffer that `var` is computed from, and that nothing else needs."""

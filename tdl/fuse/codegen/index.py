@@ -60,6 +60,10 @@ class Index(NamedTuple):
             return Index(min(start.offset, n - size))
         return Index.of(b.intrinsic("umin", start.value(b), constant("i32", n - size)))
 
+    def from_end(self, n: int) -> "Index":
+        """These neighbouring positions, counted from the other end of an axis of n."""
+        return self._replace(offset=n - self.width - self.offset, terms=self.times(-1).terms)
+
     def first(self) -> "Index":
         return self._replace(step=0, width=1)
 
@@ -95,6 +99,14 @@ class Point(NamedTuple):
             rest, coordinate = divmod(rest, size)
             coordinates.append(Index(coordinate))
         return cls(tuple(reversed(coordinates)), Index(flat))
+
+    @classmethod
+    def unravel(cls, b: Builder, flat: Value, shape: Sequence[int]) -> "Point":
+        coordinates, rest = [], flat
+        for size in (constant("i32", n) for n in reversed(shape)):
+            coordinates.append(Index.of(b.binary("urem", rest, size)))
+            rest = b.binary("udiv", rest, size)
+        return cls(tuple(reversed(coordinates)), Index.of(flat))
 
 
 def last_axis(shape: Sequence[int]) -> int:

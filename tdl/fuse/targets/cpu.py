@@ -56,7 +56,14 @@ class Host:
             return Layout(least, vector_bytes, divergent=True)
         fitting = [n for n in LANE_WIDTHS if n <= least or n * hot <= CACHE_BYTES]
         fitting = [n for n in fitting if _fits(program, n, within)] or [1]
-        lanes = min(fitting, key=lambda n: -(-alike // n) * (max(n, least) + SHARED_COST))
+        if program.defers_passes:  # Two iterations' factors must fit in the registers.
+            fitting = [n for n in fitting if n <= 4 * least]
+
+        def duration(lanes: int) -> int:
+            items = runs // alike * -(-alike // lanes)
+            return -(-items // cores()) * (max(lanes, least) + SHARED_COST)
+
+        lanes = min(fitting, key=duration)
         # One run with big arrays fills the vectors itself, and stays in the cache.
         if alike == 1 or (lanes * hot > CACHE_BYTES and (hot <= CACHE_BYTES or alike < lanes)):
             lanes = 1

@@ -59,10 +59,6 @@ class GpuBuilder(Builder):
         for divergence at each barrier and shuffle that the branch leads to."""
         return self.vote(condition, WARP) if self.team > 1 else condition
 
-    def opaque(self, x: Value) -> Value:
-        """A 32-bit integer, of which LLVM then knows nothing. It costs no instruction."""
-        return self.emit(x.dtype, 1, f'call {x.type} asm "", "=r,0"({x}) memory(none)')
-
     def barrier(self, threads: int) -> None:
         """Wait for the rest of the warp, or of the block."""
         if threads == WARP:

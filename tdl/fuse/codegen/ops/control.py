@@ -10,11 +10,12 @@ from tdl.fuse.codegen.emitter import Emitter, Rule
 from tdl.fuse.codegen.gpu.builder import GpuBuilder
 from tdl.fuse.codegen.index import Index
 from tdl.fuse.codegen.memory import Buffer
+from tdl.fuse.ir import deferral
 from tdl.fuse.ir.graph import Block, Op, Var
 
 
 def while_loop(e: Emitter, op: Op) -> list[Array]:
-    (test, body), captured = op.regions, op.captured()
+    body, captured = op.regions[1], op.captured()
     for var in captured:
         e.cheap(var, 1)  # Once here, rather than in each iteration.
     consumed = {var for var in op.operands if var in e.dying and var not in captured}
@@ -25,18 +26,68 @@ def while_loop(e: Emitter, op: Op) -> list[Array]:
         del outer[var]
     known = {var: outer[var] for var in captured}
     long = not op.attrs.get("short")  # LLVM may unroll a short loop, if it can see its count.
+    deferred = _worth_deferring(e, op)
+    e.deferred |= deferred
     with e.b.forever() as end:
         if long:
             e.poll()
             _hide_counters(e.b, cells, body)
-        state = _contents(e, cells, body.args)
-        e.frames.append(dict(zip(body.args, state, strict=True)))  # The test must leave it intact.
-        (go_on,) = e.block(test, known | dict(zip(test.args, state, strict=True)))
-        e.frames.pop()
-        condition = Reader(e.b).scalar(go_on)
+        state, again = _contents(e, cells, body.args), e.b.label()
+        condition = _test(e, op, known, state)
         with _where(e.b, e.b.uniform(condition) if long else condition, end):
-            _fill(e, cells, e.block(body, known | dict(zip(body.args, state, strict=True))))
+            state = e.block(body, known | dict(zip(body.args, state, strict=True)))
+            if deferred:
+                state = _second_iteration(e, op, known, cells, state, again)
+            _fill(e, cells, state)
+        if deferred:
+            e.b.jump(again)
+            e.b.begin(again)
+    e.deferred -= deferred
     return _contents(e, cells, op.results)
+
+
+def _test(e: Emitter, loop: Op, known: dict[Var, Array], state: Sequence[Array]) -> Value:
+    test, body = loop.regions
+    e.frames.append(dict(zip(body.args, state, strict=True)))  # The test must leave it intact.
+    (go_on,) = e.block(test, known | dict(zip(test.args, state, strict=True)))
+    e.frames.pop()
+    return Reader(e.b).scalar(go_on)
+
+
+def _worth_deferring(e: Emitter, loop: Op) -> set[Var]:
+    if isinstance(e.b, GpuBuilder) or not (found := deferral.of(loop)):
+        return set()
+    in_step = not e.layout.divergent and all(e.lanes(x) > 1 for x in found.values)
+    return found.values if found.pays(in_step=in_step) else set()
+
+
+def _second_iteration(
+    e: Emitter,
+    loop: Op,
+    known: dict[Var, Array],
+    cells: Sequence[Buffer],
+    state: list[Array],
+    otherwise: str,
+) -> list[Array]:
+    """The state one iteration later. If any lane stops first, store this one and jump."""
+    b, body = e.b, loop.regions[1]
+    late = [i for i, arg in enumerate(body.args) if arg in e.deferred]
+    early = [i for i in range(len(cells)) if i not in late]
+    if any(cells[i] in state[k].reads for i in early for k in late):
+        return state
+
+    def fill(places: list[int]) -> None:
+        _fill(e, [cells[i] for i in places], [state[i] for i in places])
+
+    fill(early)
+    stored = _contents(e, cells, body.args)
+    state = [state[i] if i in late else x for i, x in enumerate(stored)]
+    stops, onward = b.binary("xor", _test(e, loop, known, state), constant("i1", 1)), b.label()
+    b.leave_unless(b.any(b.narrowed(stops)), onward)
+    fill(late)
+    b.jump(otherwise)
+    b.begin(onward)
+    return e.block(body, known | dict(zip(body.args, state, strict=True)))
 
 
 def case(e: Emitter, op: Op) -> list[Array]:
@@ -44,7 +95,7 @@ def case(e: Emitter, op: Op) -> list[Array]:
     b, outer = e.b, e.frames[-1]
     index, captured = Reader(b).scalar(e[op.operands[0]]), op.captured()
     for var in captured:
-        if var in e.dying and e[var].cost:
+        if var in e.dying and e[var].cost and var not in e.deferred:
             e.stored(var)  # So that a branch which leaves it alone has nothing to do.
     known = {var: outer[var] for var in captured}
     for var in e.dying.intersection(captured):
@@ -77,10 +128,10 @@ def _where(b: Builder, condition: Value, otherwise: str) -> Iterator[None]:
 
 
 def _hide_counters(b: Builder, cells: Sequence[Buffer], body: Block) -> None:
-    """LLVM would rewrite the sums in a hash of a counter as functions of it, at twice the cost."""
-    if isinstance(b, GpuBuilder) and any(op.name == "xor" for op in body.ops):
+    """In a loop that computes a hash, any whole number may be its counter."""
+    if any(op.name == "xor" for op in body.ops):
         for cell in cells:
-            if cell.size == 1 and cell.dtype in ("i32", "ui32"):
+            if cell.size == cell.lanes == 1 and cell.dtype in ("i32", "ui32"):
                 cell.store(b, Index(), b.opaque(cell.load(b, Index())))
 
 

@@ -18,6 +18,8 @@ from tdl.fuse.ir.graph import DTYPES, Block, Op
 
 COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "and", "or", "xor"}
 NEUTRAL = {"add": 0, "multiply": 1, "maximum": -math.inf, "minimum": math.inf}
+TOTALS = 16
+"""The vectors of totals in a tile, which leave half of AVX-512's registers for its operands."""
 FEWEST_SHARED = 8
 """The items of a fold that GPU threads share."""
 SHUFFLES, STRIDED = 15, 4
@@ -129,25 +131,27 @@ def _emit_fold(e: Emitter, op: Op, fold: Fold, shape: tuple[int, ...]) -> list[A
     axis = fold.result_axis
     across = axis is not None and width > 1
     # Several rows at once share their loads, and no row's additions wait for another's.
-    rows_axis = _tiled_axis(shape, axis if across else None)
-    if rows_axis is None or not (fold.combine and (lanes > 1 or across)):
+    register = e.width(op.result.dtype, 1)
+    most = TOTALS if e.layout.vector_bytes >= 64 else TOTALS // 2
+    tile_width = min(width, most * register // ACCUMULATORS)
+    vectors = -(-min(at_once, tile_width if across else at_once) // register)
+    rows_axis, height = _tile(shape, axis if across else None, max(most // max(vectors, 2), 4))
+    if height == 1 or not (fold.combine and (lanes > 1 or across)):
         rows_axis = None
         width *= 2 if across else 1  # Wider stretches of each row, which memory delivers faster.
     else:
-        fold = _tiled(fold, rows_axis)
-        # The totals must fit in registers, of which only AVX-512 has enough for 16 vectors.
-        width = width if e.layout.vector_bytes >= 64 else max(width // 2, 1)
+        fold, width = _tiled(fold, rows_axis, height), tile_width
 
     def body(at: list[Index]) -> None:
         wide, rows = max([lanes] + [i.width for i in at]), [at]
         if rows_axis is not None:
-            at[rows_axis] = at[rows_axis].tile(e.b, ACCUMULATORS, shape[rows_axis])
-            rows = _rows(at, rows_axis)
+            at[rows_axis] = at[rows_axis].tile(e.b, height, shape[rows_axis])
+            rows = _rows(at, rows_axis, height)
         totals = _total(e, fold, at, wide, 0 if across or lanes > 1 else width)
         for (row, buffer), x in zip(itertools.product(rows, buffers), totals, strict=True):
             buffer.store(e.b, Point.at(row, shape).flat, x)
 
-    counts = [-(-n // ACCUMULATORS) if d == rows_axis else n for d, n in enumerate(shape)]
+    counts = [-(-n // height) if d == rows_axis else n for d, n in enumerate(shape)]
     if axis is None or not across:
         e.loops.nest(counts, None, width, body)
         return [arrays.in_buffer(shape, buffer) for buffer in buffers]
@@ -210,24 +214,25 @@ def _stretches(n: int, most: int, register: int) -> list[tuple[int, int, int]]:
     return [(0, width, n // width), *[(n - last, last, 1)] * (n % width > 0)]
 
 
-def _tiled_axis(shape: Sequence[int], taken: int | None) -> int | None:
-    """The last axis that tiles divide, or else one so long that their overlap costs little."""
-    axes = [d for d, n in enumerate(shape) if d != taken and (n % ACCUMULATORS == 0 or n > 12)]
-    return max(axes, key=lambda d: (shape[d] % ACCUMULATORS == 0, d), default=None)
+def _tile(shape: Sequence[int], taken: int | None, most: int) -> tuple[int | None, int]:
+    """The axis with the most rows for each tile, and the tiles' height. The last may overlap."""
+    tiles = {d: -(-n // most) for d, n in enumerate(shape) if d != taken and n}
+    axis = max(tiles, key=lambda d: (shape[d] / tiles[d], d), default=None)
+    return axis, 1 if axis is None else -(-shape[axis] // tiles[axis])
 
 
-def _rows(at: list[Index], axis: int) -> list[list[Index]]:
+def _rows(at: list[Index], axis: int, height: int) -> list[list[Index]]:
     """The points of the tile that begins here."""
-    return [[*at[:axis], at[axis].plus(k), *at[axis + 1 :]] for k in range(ACCUMULATORS)]
+    return [[*at[:axis], at[axis].plus(k), *at[axis + 1 :]] for k in range(height)]
 
 
-def _tiled(fold: Fold, axis: int) -> Fold:
-    """A commutative fold of one array, as one of `ACCUMULATORS` neighbouring results at once."""
+def _tiled(fold: Fold, axis: int, height: int) -> Fold:
+    """A commutative fold of one array, as one of `height` neighbouring results at once."""
     combine = fold.combine
     assert combine is not None
 
     def accumulate(totals: Values | None, outer: list[Index], inner: list[Index]) -> Values:
-        rows = enumerate(_rows(outer, axis))
+        rows = enumerate(_rows(outer, axis, height))
         return [fold.accumulate(totals and [totals[k]], row, inner)[0] for k, row in rows]
 
     def combine_each(xs: Values, ys: Values) -> Values:
@@ -235,15 +240,30 @@ def _tiled(fold: Fold, axis: int) -> Fold:
 
     return replace(
         fold,
-        first=fold.first * ACCUMULATORS,
+        first=fold.first * height,
         accumulate=accumulate,
         combine=combine_each,
         narrow=False,
     )
 
 
+def _in_memory_order(fold: Fold, width: int) -> Fold:
+    """With long rows cut into vectors, so that no vector makes its own pass over all the rows."""
+    *rows, n = fold.inner
+    if n <= width or n % width:
+        return fold
+
+    def accumulate(totals: Values | None, outer: list[Index], inner: list[Index]) -> Values:
+        *row, vector, i = inner
+        return fold.accumulate(totals, outer, [*row, vector.times(width).plus(i)])
+
+    return replace(fold, inner=[*rows, n // width, width], accumulate=accumulate)
+
+
 def _total(e: Emitter, fold: Fold, outer: list[Index], lanes: int, width: int) -> Values:
     """One result, of `lanes` elements. A `width` above 0 lets one inner axis be parallel."""
+    if fold.combine and width > SMALL and math.prod(fold.inner[:-1]) > 1:
+        fold = _in_memory_order(fold, width)
     axes, combine = list(range(len(fold.inner))), fold.combine
     if parallel := bool(combine and width and max(fold.inner, default=0) > SMALL):
         # It goes outermost, so that the vectors of totals are folded only once.

@@ -29,8 +29,8 @@ def scatter(e: Emitter, op: Op) -> Array:
     b, a, (x, indices, updates) = e.b, op.attrs, op.operands
     e.cheap(indices)
     e.cheap(updates)
-    buffer = e.claim(x, op)
-    if not x.size:
+    buffer = None if x in e.deferred and not e.is_sole_reader(x) else e.claim(x, op)
+    if buffer and not x.size:
         return arrays.in_buffer(x.shape, buffer)
     dropped = a["inserted_window_dims"] + a["input_batching_dims"]
     batching = zip(a["input_batching_dims"], a["scatter_indices_batching_dims"], strict=True)
@@ -60,6 +60,17 @@ def scatter(e: Emitter, op: Op) -> Array:
                 at[d] = Index.of(b.select(inside, at[d].value(b), constant("i32", 0)))
         return at, inside
 
+    def prepare(coordinates: list[Index]) -> list[Value]:
+        at, inside = locate(coordinates)
+        return [inside, Point.at(at, x.shape).flat.value(b), Reader(b).get(e[updates], coordinates)]
+
+    if buffer is None:
+        patches = []
+        for i in range(updates.size):
+            inside, place, update = prepare(list(Point.number(i, updates.shape).coordinates))
+            patches.append((inside, b.select(inside, place, constant("i32", 0)), update))
+        return arrays.patched(e[x], patches, lambda *pair: e.apply(op.regions[0], pair)[0])
+
     def one_place(coordinates: list[Index]) -> None:
         at, inside = locate(coordinates)
 
@@ -72,10 +83,6 @@ def scatter(e: Emitter, op: Op) -> Array:
 
         with b.only_if(inside) if inside.width == 1 else b.masked(inside):
             e.loops.each([updates.shape[d] for d in free], e.width(x.dtype, buffer.lanes), combine)
-
-    def prepare(coordinates: list[Index]) -> list[Value]:
-        at, inside = locate(coordinates)
-        return [inside, Point.at(at, x.shape).flat.value(b), Reader(b).get(e[updates], coordinates)]
 
     def apply(place: Value, update: Value) -> None:
         flat = Index.of(place)

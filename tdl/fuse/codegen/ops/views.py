@@ -43,8 +43,9 @@ def blank(e: Emitter, op: Op) -> Array:
 
 def iota(e: Emitter, op: Op) -> Array:
     def element(reader: Reader, point: Point) -> Value:
-        index = point.coordinates[op.attrs["iota_dimension"]]
-        return elementwise.convert(e.b, index.value(e.b), op.result.dtype)
+        index, dtype = point.coordinates[op.attrs["iota_dimension"]].value(e.b), op.result.dtype
+        # JAX's generator counts in unsigned numbers.
+        return elementwise.convert(e.b, e.b.opaque(index) if dtype[0] == "u" else index, dtype)
 
     return arrays.derived(op.result.shape, op.result.dtype, element, [])
 
