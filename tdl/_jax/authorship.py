@@ -19,7 +19,11 @@ LIBRARIES = ("builtins", "tdl", "jax", "jaxlib", "optax", "gymnax")
 
 def is_stock(tree: Tree) -> bool:
     """Whether every class and function in `tree` is a library's own, with no method replaced."""
-    return _is_stock_structure(jax.tree.structure(tree)) and not _is_patched()
+    return has_stock_types(tree) and not is_patched()
+
+
+def has_stock_types(tree: Tree) -> bool:
+    return _is_stock_structure(jax.tree.structure(tree))
 
 
 @functools.lru_cache(256)
@@ -47,7 +51,8 @@ def _is_published(x: Any) -> bool:
     return module.partition(".")[0] in LIBRARIES and found is x and not inspect.ismethod(x)
 
 
-def _is_patched() -> bool:
+def is_patched() -> bool:
+    """Whether any of the library's classes has had an attribute replaced."""
     changed = (pair for pair in AS_DEFINED if pair[0] != pair[1])
     # Pickling a class leaves this note on it.
     return any(

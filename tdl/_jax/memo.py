@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from tdl._jax.authorship import is_stock
+from tdl._jax.authorship import has_stock_types, is_patched
 from tdl.core.struct import Tree
 
 Arguments = ParamSpec("Arguments")
@@ -53,7 +53,7 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     @functools.wraps(function)
     def cached(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if not is_stock((args, options)):
+        if not _is_stock((args, options)):
             return function(*args, **options)
         key = _fingerprint((args, options)), jax.enable_x64.value
         with lock:
@@ -95,7 +95,7 @@ def remembered_by_shapes(function: Callable[..., Result]) -> Callable[..., Resul
     def cached(*args: Any) -> Result:
         leaves, structure = jax.tree.flatten(args)
         key, call = (function, structure, jax_settings(), *map(_type, leaves)), _this_call.get({})
-        if is_stock(args):
+        if _is_stock(args):
             slot = find(key, call.get(_clock) or next(_clock))
         else:
             slot = call.setdefault(key, _Slot())
@@ -104,6 +104,14 @@ def remembered_by_shapes(function: Callable[..., Result]) -> Callable[..., Resul
         return slot.result[0]
 
     return cached
+
+
+def _is_stock(tree: Tree) -> bool:
+    """`authorship.is_stock`, which within `one_call` looks over the library's classes once."""
+    call = _this_call.get({})
+    if is_patched not in call:
+        call[is_patched] = is_patched()
+    return has_stock_types(tree) and not call[is_patched]
 
 
 class _Slot:

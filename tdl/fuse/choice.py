@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from tdl.fuse.devices import cores
 from tdl.fuse.ir.graph import Unsupported
 
 if TYPE_CHECKING:
@@ -9,9 +10,9 @@ if TYPE_CHECKING:
 
 ENGINES = ("auto", "fused", "xla")
 LARGE_PRODUCT = 256**3
-"""From this many multiplications on, XLA's blocked and threaded matrix products win."""
-LARGE_LONE_PRODUCT = 1024**3
-"""The same outside any loop, where the loops may make up for it."""
+"""From this many multiplications on, XLA wins by sharing a matrix product among threads."""
+HUGE_PRODUCT = 1024**3
+"""From this many on it also wins by blocking one for the caches, and whatever the loops gain."""
 LARGE_MATRIX, MANY_RUNS = 512**2, 64
 SHARDED = "XLA is to split the work among devices: use shard_map for a kernel on each"
 NO_CALL = (
@@ -37,14 +38,17 @@ class Choice(NamedTuple):
     lanes: int = 1
 
 
-def slower_than_xla(program: "Program", runs: int = 1, varying: "Flags" = ()) -> str:
+def slower_than_xla(
+    program: "Program", runs: int = 1, varying: "Flags" = (), *, on_cpu: bool = True
+) -> str:
     """Why "auto" should leave a supported program to XLA, or else "".
 
     `varying` flags the arguments that differ among the runs. To XLA, a matrix that they share,
     times a vector of each, is one matrix product.
     """
-    product = program.largest_matrix_product
-    if program.largest_product_anywhere >= LARGE_LONE_PRODUCT:
+    cores_are_busy = on_cpu and runs >= cores()
+    product = 0 if cores_are_busy else program.largest_matrix_product
+    if program.largest_product_anywhere >= HUGE_PRODUCT:
         product = program.largest_product_anywhere
     if any(varying) and (shared := program.largest_shared_matrix(varying)) >= LARGE_MATRIX:
         product = max(product, shared * runs * (runs >= MANY_RUNS))

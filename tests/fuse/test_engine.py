@@ -61,7 +61,8 @@ def test_a_users_agent_runs_unchanged():
     ],
     ids=lambda agent: type(agent).__name__,
 )
-def test_settings_share_the_walk(maps, agent):
+def test_settings_share_the_walk(maps, agent, monkeypatch):
+    monkeypatch.setattr("tdl.fuse.targets.cpu.cores", lambda: 1)
     walk(agent, engine="fused")
     mapped = maps[-1]
     assert mapped.lane_axes == [0, 1]
@@ -117,7 +118,8 @@ def test_runs_that_go_their_own_ways_can_be_lanes_too(maps, monkeypatch, agent, 
 
 @on_cpu
 @pytest.mark.parametrize(("rows", "engine"), [(256, "xla"), (255, "fused"), (1, "fused")])
-def test_auto_leaves_large_matrix_products_to_xla(rows, engine):
+def test_auto_leaves_large_matrix_products_to_xla(rows, engine, monkeypatch):
+    monkeypatch.setattr("tdl.fuse.choice.cores", lambda: 2)
     side = 256 if rows > 1 else 4096  # One row makes as many multiplications, but reuses nothing.
 
     class Multiplying(MyTD):
@@ -271,3 +273,13 @@ def test_code_does_not_count_on_its_constants_being_near():
     assembly = target.emit_assembly(llvm.parse(text, target))
     assert ".LCPI" in assembly
     assert "(%rip)" not in assembly
+
+
+@on_cpu
+@pytest.mark.parametrize("cores", [1, 2, 4])
+def test_settings_that_share_one_seed_are_spread_over_the_cores(cores, monkeypatch):
+    def halve(x):
+        return jax.lax.fori_loop(0, 99, lambda i, x: x / 2, x)
+
+    monkeypatch.setattr("tdl.fuse.targets.cpu.cores", lambda: cores)
+    assert fuse.GridMap(halve, [np.ones(128, np.float32)], 1).layout.lanes == 128 // cores

@@ -302,7 +302,9 @@ def test_collectives_over_a_vmap():
     assert_same(ours(9 * X), theirs(9 * X))
 
 
-def test_auto_leaves_to_xla_what_a_kernel_would_not_win():
+def test_auto_leaves_to_xla_what_a_kernel_would_not_win(monkeypatch):
+    monkeypatch.setattr("tdl.fuse.choice.cores", lambda: 2)
+
     def powers(x):
         return lax.fori_loop(0, 3, lambda i, y: y @ x, x)
 
@@ -312,6 +314,9 @@ def test_auto_leaves_to_xla_what_a_kernel_would_not_win():
     assert "no loop" in why(jnp.sin, 3)
     assert "matrix products" in why(powers, 256, 256)
     assert why(powers, 8, 8) == ""
+    for side, engine in ((256, "fused"), (1024, "xla")):  # With a run for each core.
+        both = jax.ShapeDtypeStruct((2, side, side), np.float32)
+        assert tdl.explain(jax.vmap(tdl.jit(powers)), both)[0].engine == engine
     assert why(lambda x: lax.fori_loop(0, 3, lambda i, y: y @ x[:64], x), 8192, 64) == ""
     assert "matrix products" in why(lambda x: halve((x @ x).sum()), 1024, 1024)
     assert why(lambda x: halve((x @ x).sum()), 256, 256) == ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from tdl.fuse.ir.graph import DTYPES
 
 _ELEMENTS = {"f32": "float", "f64": "double", "complex<f32>": "i64", "complex<f64>": "i128"}
+LONGEST_UNROLLED = 40
+"""Lines of a loop's body. Copies of more are slow to compile, and crowd the cache of code."""
 
 
 class Value(NamedTuple):
@@ -52,8 +55,9 @@ class Builder:
 
     predicts_branches = True
 
-    def __init__(self, *, simd: bool = False) -> None:
-        self.simd = simd
+    def __init__(self, *, simd: bool = False, permutes: bool = False) -> None:
+        """`permutes` says that the target has AVX-512."""
+        self.simd, self.permutes = simd, permutes
         self.declarations: dict[str, None] = {}
         self.entry: list[str] = []
         self.lines: list[str] = []
@@ -233,20 +237,26 @@ class Builder:
         self.mask = outer
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[str]:
-        """A loop. Yields the label that leaves it."""
+    def forever(self, most_unrolled: float = math.inf) -> Iterator[str]:
+        """A loop, which LLVM may unroll up to so many lines. Yields the label that leaves it."""
         top, end = self.label(), self.label()
         self.jump(top)
         self.begin(top)
+        began = len(self.lines)
         yield end
         self.jump(top)
+        if len(self.lines) - began > most_unrolled:
+            node = self.fresh("!")
+            hint = '!{!"llvm.loop.unroll.disable"}'
+            self.declarations[f"{node} = distinct !{{{node}, {hint}}}"] = None
+            self.lines[-1] += f", !llvm.loop {node}"
         self.begin(end)
 
     @contextlib.contextmanager
     def count(self, times: int | Value) -> Iterator[Value]:
         """A loop over 0..times − 1, for `times` of at least 1."""
         counter = self.variable(constant("i32", 0))
-        with self.forever() as end:
+        with self.forever(LONGEST_UNROLLED) as end:
             i = self.get(counter)
             yield i
             following = self.binary("add nuw nsw", i, constant("i32", 1))

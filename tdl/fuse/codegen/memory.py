@@ -12,6 +12,8 @@ from tdl.fuse.ir.graph import DTYPES, Unsupported
 ALIGNMENT = 64
 FEW = 16
 """Up to this size, lanes that want different elements do best to look at them all."""
+PERMUTED, LARGEST_TABLE = 16, 128
+"""The elements of an AVX-512 vector, and of the largest array that is read by permuting such."""
 
 
 @dataclass(eq=False)
@@ -35,6 +37,8 @@ class Buffer:
                 range(1, self.size),
                 self.load(b, Index()),
             )
+        elif self._is_table(b, index):
+            x = self._look_up(b, index.value(b))
         else:
             scalars = self.by_lane()
             x = b.vector([scalars._load(b, i, 1) for i in self._positions(b, index)])
@@ -67,6 +71,28 @@ class Buffer:
     @property
     def _alignment(self) -> int:
         return DTYPES[self.dtype].alignment
+
+    def _is_table(self, b: Builder, index: Index) -> bool:
+        vector = any(term.width == PERMUTED for term, _ in index.terms)
+        small = self.lanes == 1 and self._itemsize == 4 and 0 < self.size <= LARGEST_TABLE
+        return b.permutes and vector and small
+
+    def _look_up(self, b: Builder, i: Value) -> Value:
+        """Elements by permuting each pair of vectors, where loads would take them one by one."""
+
+        def vector(first: int) -> Value:
+            if (n := min(self.size - first, PERMUTED)) <= 0:
+                return b.splat(constant("i32", 0), PERMUTED)
+            x = b.cast("bitcast", self._load(b, constant("i32", first), n), "i32")
+            picks = [min(k, n - 1) for k in range(PERMUTED)]
+            return b.shuffle(x, x, picks) if n > 1 else b.splat(x, PERMUTED)
+
+        x = constant("i32", 0)
+        for first in range(0, self.size, 2 * PERMUTED):
+            pair = vector(first), i, vector(first + PERMUTED)
+            found = b.call("llvm.x86.avx512.vpermi2var.d.512", "i32", *pair, width=PERMUTED)
+            x = b.select(b.binary("icmp uge", i, constant("i32", first)), found, x)
+        return b.cast("bitcast", x, self.dtype)
 
     def _positions(self, b: Builder, index: Index) -> list[Value]:
         """Each scalar's place in `by_lane`."""

@@ -107,7 +107,7 @@ class Kernel:
     @failing_as_unsupported()
     def __init__(self, program: Program, signature: Signature) -> None:
         triple = binding.get_process_triple()
-        text, self.arena_bytes = source(program, signature, triple)
+        text, self.arena_bytes = source(program, signature, triple, _features())
         code = llvm.build(text, triple, binding.get_host_cpu_name(), _features())
         self.digest = hashlib.sha256(text.encode()).digest()
         self.address, self._owner = llvm.load(code, "kernel")
@@ -151,9 +151,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def source(program: Program, signature: Signature, triple: str) -> tuple[str, int]:
+def source(
+    program: Program, signature: Signature, triple: str, features: str = ""
+) -> tuple[str, int]:
     """The LLVM IR of a kernel for any CPU, and the bytes of arena that each thread needs."""
-    b = Builder(simd=signature.layout.vector_bytes > 0)
+    b = Builder(simd=signature.layout.vector_bytes > 0, permutes="+avx512f" in features.split(","))
     restore = _flush_denormals(b, triple)
 
     def next_item() -> Value:

@@ -141,7 +141,8 @@ def _compile(plan: Plan, options: Options, waiting: Callable[[], None], *, if_fa
         whole = engine.whole(inputs)
         varying = tuple(math.prod(extent) > 1 for extent in whole.extents)
         runs = math.prod(plan.program.shape)
-        if if_faster and (slower := fuse.slower_than_xla(whole.program, runs, varying)):
+        slower = fuse.slower_than_xla(whole.program, runs, varying, on_cpu=engine.on_cpu)
+        if if_faster and slower:
             return slower
     except Exception as error:
         return _fall_back(error, options.engine)

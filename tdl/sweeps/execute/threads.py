@@ -42,8 +42,9 @@ def in_order(
     try:
         pending = collections.deque(itertools.islice(futures, 2 * workers))
         while pending:
-            while concurrent.futures.wait([pending[0]], timeout=0.1).not_done:
+            while not pending[0].done():
                 tick()
+                concurrent.futures.wait([pending[0]], timeout=0.1)
             yield pending.popleft().result()
             pending.extend(itertools.islice(futures, 1))
     finally:

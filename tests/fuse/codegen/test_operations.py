@@ -54,3 +54,16 @@ def test_random_numbers_are_jaxs():
 def test_a_reductions_first_value_is_used_once():
     x = data(np.random.default_rng(0), 100)
     check(lambda x: lax.reduce(x, np.float32(5), lax.add, (0,)), x, want=x.sum(-1) + 5)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are a CPU's layouts")
+@pytest.mark.parametrize("layout", [Layout(1, 64), Layout(16, 64, divergent=True)])
+def test_whole_vectors_look_up_small_tables(layout):
+    sizes, rng = (2, 16, 17, 33, 54, 128, 129), np.random.default_rng(0)
+    tables = [rng.normal(size=(1, 1, n)).astype(np.float32) for n in sizes]
+    indices = rng.integers(-3, 135, (2, 5, 144), dtype=np.int32)
+
+    def look_up(i, *tables):
+        return [x.at[(i + 1) % (len(x) + 2) - 1].get(mode="clip") for x in tables]
+
+    check(look_up, indices, *tables, layouts=[layout])

@@ -96,7 +96,8 @@ class GpuBuilder(Builder):
             self.notes.pop()
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[str]:
+    def forever(self, most_unrolled: float = 0) -> Iterator[str]:
+        """LLVM may unroll any loop here: a GPU hides its latencies only with work in hand."""
         self.loops.append(Loop(len(self.lines)))
         with super().forever() as end:
             yield end
