@@ -42,6 +42,7 @@ nav:
       - studies.md
   - Inside:
       - performance.md
+      - benchmarks.md
       - architecture.md
       - compiler.md
   - API reference:

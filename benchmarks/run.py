@@ -1,11 +1,13 @@
 """Time tdl beside its baselines, and print a Markdown table.
 
-    python -m benchmarks.run [PATTERN]
+    python -m benchmarks.run [--write] [PATTERN]
 
-runs the cases whose names match the regular expression. Each contender has a new process and an
-empty kernel cache. Cold is its first call, with all imports but JAX's. Warm is its best later one.
+runs the cases whose names match the regular expression, and with `--write` puts their rows in the
+manual. Each contender has a new process and an empty kernel cache. Cold is its first call, with all
+imports but JAX's. Warm is its best later one.
 """
 
+import argparse
 import compileall
 import functools
 import json
@@ -24,6 +26,7 @@ import jax
 import numpy as np
 
 import tdl
+from benchmarks import pages
 from benchmarks.agreement import agreement
 from benchmarks.cases import CASES, SHARED
 
@@ -63,7 +66,7 @@ def measure(case, contender, scores_path):
 def in_new_process(name, contender):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "scores.npy")
-        command = [sys.executable, "-m", "benchmarks.run", name, contender, path]
+        command = [sys.executable, "-m", "benchmarks.run", name, "--child", contender, path]
         done = subprocess.run(
             command, env=os.environ | {"TDL_CACHE_DIR": folder}, capture_output=True, text=True
         )
@@ -83,36 +86,37 @@ def best(name, contender):
     return figures | {kind: min(x[kind] for x, _ in tries) for kind in ("warm", "cold")}, scores
 
 
-def main(pattern=""):
+def row(name):
+    case = CASES[name]
+    (theirs, y), (ours, x) = best(SHARED.get(name, name), "baseline"), best(name, "ours")
+    cells = [name, f"{case.seeds * case.settings:,}", case.against]
+    for kind in ("warm", "cold"):
+        cells += [f"{ours[kind]:.3g} / {theirs[kind]:.3g}", f"{theirs[kind] / ours[kind]:.1f}×"]
+    note = " (on XLA)" if ours["engine"] == "xla" and "xla/" not in name else ""
+    verdict = agreement(x, y, case.same_numbers) + note
+    return [*cells, f"{ours['MB']:.0f} / {theirs['MB']:.0f}", verdict]
+
+
+def main(pattern, write):
     compileall.compile_dir(Path(tdl.__file__).parent, quiet=1)  # As pip does on installing it.
-    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    print("| Case | Runs | Against | Warm, s | Ratio | Cold, s | Ratio | Peak MB | Results |")
-    print("|---|--:|---|--:|--:|--:|--:|--:|---|")
+    setup = f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(setup, pages.HEAD, sep="\n\n")
     differ = False
-    for name, case in CASES.items():
-        if re.search(pattern, name):
-            (theirs, y), (ours, x) = best(SHARED.get(name, name), "baseline"), best(name, "ours")
-            cells = [name, f"{case.seeds * case.settings:,}", case.against]
-            for kind in ("warm", "cold"):
-                cells += [
-                    f"{ours[kind]:.3g} / {theirs[kind]:.3g}",
-                    f"{theirs[kind] / ours[kind]:.1f}×",
-                ]
-            verdict = agreement(x, y, case.same_numbers) + " (on XLA)" * (
-                ours["engine"] == "xla" and "xla/" not in name
-            )
-            differ |= "DIFFERENT" in verdict
-            print(
-                "|",
-                " | ".join([*cells, f"{ours['MB']:.0f} / {theirs['MB']:.0f}", verdict]),
-                "|",
-                flush=True,
-            )
+    for name in filter(re.compile(pattern).search, CASES):
+        print(pages.line(cells := row(name)), flush=True)
+        differ |= "DIFFERENT" in cells[-1]
+        if write:
+            pages.write(setup, cells)
     return differ
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        print(json.dumps(measure(CASES[sys.argv[1]], *sys.argv[2:])))
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        print(json.dumps(measure(CASES[options.pattern], *options.child)))
     else:
-        sys.exit(main(*sys.argv[1:]))
+        sys.exit(main(options.pattern, options.write))

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tdl
-from benchmarks.peers import Indices
+from benchmarks.peers.swift_td import Indices
 from tdl import rules
 from tests import recordings, references
 from tests.recordings import ACTIONS, STATES, ByState

@@ -1,6 +1,6 @@
 """Time `SwiftTD` beside its authors' C++ on one core, and print a Markdown table.
 
-    python -m benchmarks.peers
+    python -m benchmarks.peers.swift_td
 
 The peer is no dependency of tdl. Build it for this machine's CPU first:
 
