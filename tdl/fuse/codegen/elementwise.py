@@ -30,6 +30,7 @@ MATH = {
 }
 """Operations that call the C library, by its names. The GPU's has the same ones."""
 LIBRARY = (*MATH.values(), "pow", "fmod")
+MATH_COST = 50
 _FALSE = constant("i1", 0)
 
 
@@ -222,7 +223,7 @@ def _math(name: str) -> Operation:
         # Also for a lone element of a long array, so that equal elements stay equal.
         return vector_math.call(b, name, *xs, in_vectors=b.simd and op.result.size > SMALL)
 
-    return Operation(emit, 50)
+    return Operation(emit, MATH_COST)
 
 
 OPERATIONS: dict[str, Operation] = {
@@ -249,7 +250,7 @@ OPERATIONS: dict[str, Operation] = {
     "not": Operation(lambda b, op, x: b.binary("xor", x, _like(x, -1))),
     "or": _binary("", "or"),
     "popcnt": _intrinsic("ctpop"),
-    "power": Operation(_power, 50),
+    "power": Operation(_power, MATH_COST),
     "real": Operation(lambda b, op, x: x, 0),
     "remainder": Operation(_divide, 20),
     "round_nearest_afz": _intrinsic("round"),

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tdl.fuse.codegen import arrays
 from tdl.fuse.codegen.arrays import SMALL, Array, Reader
 from tdl.fuse.codegen.builder import Builder, Value
+from tdl.fuse.codegen.elementwise import MATH_COST
 from tdl.fuse.codegen.gpu import barriers
 from tdl.fuse.codegen.gpu.builder import GpuBuilder
 from tdl.fuse.codegen.gpu.memory import GpuMemory, PrivateMemory
@@ -249,12 +250,23 @@ class Emitter:
             # It is a shared operand, passed on as a result that has a place for each lane.
             array = self.frames[-1][var] = dataclasses.replace(array, buffer=None)
         if var.size <= SMALL:
-            if array.operands or array.reads or array.depth or not array.flat:
+            if self._pays_as_vector(var):
+                x = Reader(self.b).at(array, Point((), Index().spread(var.size)))
+                xs = self.b.elements(self.b.splat(x, var.size))
+                self.frames[-1][var] = arrays.in_registers(var.shape, var.dtype, xs)
+            elif array.operands or array.reads or array.depth or not array.flat:
                 self.frames[-1][var] = self.in_registers(array)
         elif array.depth > DEEPEST:
             self.stored(var)
         elif var in self.shared and var not in self.deferred:
             self.cheap(var)
+
+    def _pays_as_vector(self, var: Var) -> bool:
+        """Whether a small array fills a vector, or is so costly that a part of one will do."""
+        array = self[var]
+        fits = 1 < var.size <= self.width(var.dtype, self.lanes(var))
+        elementwise = bool(array.operands) and array.flat
+        return fits and elementwise and (var.size == SMALL or array.cost >= MATH_COST)
 
     def _reusable(self, var: Var, like: Var, *, evict: bool) -> Buffer | None:
         """A buffer that `var` is computed from, and that nothing else needs."""

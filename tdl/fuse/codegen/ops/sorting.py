@@ -105,24 +105,30 @@ class _InVectors:
         return Index.of(row).times(self.width).plus(Index.of(lane))
 
     def _stage(self, mask: Value, partners: list[int]) -> None:
-        b, width = self.e.b, self.width
-        with b.count(self.rows) as row:
-            other = b.binary("urem", b.binary("xor", row, mask), constant("i32", self.rows))
-            with b.only_if(b.binary("icmp ule", row, other)):
-                here, there = (Index.of(x).times(width).spread(width) for x in (row, other))
-                pairs = [(x.load(b, here), x.load(b, there)) for x in self.copies]
-                pairs = [(x, b.shuffle(y, y, partners)) for x, y in pairs]
-                i = b.binary("add", ramp(0, self.rows, width), row)
-                j = b.binary("xor", i, mask)
-                swap = b.binary(
-                    "xor", _out_of_order(self.e, self.op, pairs), b.binary("icmp ugt", i, j)
-                )
+        b, width, rows = self.e.b, self.width, constant("i32", self.rows)
+        of_rows = b.binary("urem", mask, rows)
+        # The first row of a pair has 0 at the mask's top bit. With no bit, a row meets itself.
+        alone = b.binary("icmp eq", of_rows, constant("i32", 0))
+        zeros = b.intrinsic("ctlz", b.select(alone, rows, of_rows), flags=[constant("i1", 1)])
+        upper = b.binary("ashr", constant("i32", -(2**31)), zeros)
+        with b.count(b.select(alone, rows, constant("i32", self.rows // 2))) as pair:
+            row = b.binary("add", pair, b.binary("and", pair, upper))
+            other = b.binary("xor", row, of_rows)
+            here, there = (Index.of(x).times(width).spread(width) for x in (row, other))
+            pairs = [(x.load(b, here), x.load(b, there)) for x in self.copies]
+            pairs = [(x, b.shuffle(y, y, partners)) for x, y in pairs]
+            i = b.binary("add", ramp(0, self.rows, width), row)
+            j = b.binary("xor", i, mask)
+            swap = _out_of_order(self.e, self.op, pairs)
+            if partners[0]:
+                swap = b.binary("xor", swap, b.binary("icmp ugt", i, j))
+            if self.n < self.rows * width:
                 inside = b.binary("icmp ult", b.intrinsic("umax", i, j), constant("i32", self.n))
                 swap = b.binary("and", swap, inside)
-                for copy, (x, y) in zip(self.copies, pairs, strict=True):
-                    copy.store(b, here, b.select(swap, y, x))
-                    theirs = b.select(swap, x, y)
-                    copy.store(b, there, b.shuffle(theirs, theirs, partners))
+            for copy, (x, y) in zip(self.copies, pairs, strict=True):
+                copy.store(b, here, b.select(swap, y, x))
+                theirs = b.select(swap, x, y)
+                copy.store(b, there, b.shuffle(theirs, theirs, partners))
 
 
 def _out_of_order(e: Emitter, op: Op, pairs: list[tuple[Value, Value]]) -> Value:
