@@ -1,5 +1,6 @@
 """Fixtures that several test files use."""
 
+import gc
 import os
 
 import jax
@@ -9,6 +10,13 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 COMPILATION = "/jax/core/compile/backend_compile_duration"
+
+
+def pytest_configure(config):
+    """XLA's compiling takes most of the default tests' time. Any other `-m` keeps its defaults."""
+    gc.set_threshold(50_000)
+    if config.option.markexpr == "not slow":
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.fixture

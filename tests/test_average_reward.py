@@ -149,3 +149,15 @@ def test_rewards_cannot_be_scaled_by_a_sum_that_has_no_bound():
     with pytest.raises(ValueError, match="rewards=False"):
         tdl.Normalized(tdl.DifferentialTD())
     assert tdl.Normalized(tdl.DifferentialTD(), rewards=False).target.differential
+
+
+@pytest.mark.parametrize("kind", [tdl.DifferentialTD, tdl.DifferentialSarsa])
+def test_a_differential_agent_is_not_scored_against_a_logs_discounted_returns(kind):
+    same = np.zeros(8, np.int32)
+    steps = tdl.Transition(
+        obs=same, action=same, reward=1.0, discount=0.5, next_obs=same, next_action=same, last=False
+    )
+    log = tdl.envs.Recorded(steps)
+    assert "squared_error" not in tdl.run(kind(), log, KEY, steps=8)[1]
+    with pytest.raises(ValueError, match="a differential agent does not estimate"):
+        tdl.run(kind(), log, KEY, steps=8, measures=["squared_error"])

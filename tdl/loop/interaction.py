@@ -13,7 +13,20 @@ from tdl._jax.dtypes import cast_like, strongly_typed
 from tdl._jax.indexing import row, with_row
 from tdl.agents.horde import for_predictions
 from tdl.agents.recurrent import next_action_in
-from tdl.core import Agent, Array, Env, Info, Record, Struct, Transition, Tree, field, guards, when
+from tdl.core import (
+    Agent,
+    Array,
+    Env,
+    Info,
+    Playback,
+    Record,
+    Struct,
+    Transition,
+    Tree,
+    field,
+    guards,
+    when,
+)
 from tdl.core.env import facing
 from tdl.core.random import Streams, key_at
 from tdl.core.sums import Sum
@@ -21,7 +34,7 @@ from tdl.loop import measures, rows, step_returns, true_values
 from tdl.loop.carry import Budget, Carry, Totals, World
 from tdl.loop.horizon import Horizon
 from tdl.loop.measures import Measures, Wanted
-from tdl.loop.pairing import check_lam
+from tdl.loop.pairing import check_lam, is_differential
 from tdl.loop.ranges import Highest
 from tdl.loop.resuming import between_episodes, can_stop_anywhere
 from tdl.loop.sources import Source, source_of
@@ -51,7 +64,13 @@ class Loop(Struct):
         horizon.check(agent, env)
         check_lam(agent, env)
         scored = env.has_model and agent.target is not None
-        named = measures.choose(wanted, horizon, scored, env.measures)
+        differential = isinstance(env, Playback) and is_differential(agent)
+        named = measures.choose(wanted, horizon, scored, () if differential else env.measures)
+        if differential and "squared_error" in measures.sources(named):
+            raise ValueError(
+                "squared_error compares predictions with discounted returns, which a differential "
+                "agent does not estimate: record td_error or reward_rate"
+            )
         unsolved = None
         if errors := measures.errors_in(named):
             unsolved = true_values.unknown(

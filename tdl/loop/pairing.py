@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tdl.agents.differential import DifferentialTD
 from tdl.agents.recurrent import Recurrent
 from tdl.agents.wrappers import has_layer
 from tdl.core import Agent, Env, checks
@@ -59,3 +60,8 @@ def check_kind(env: Any) -> None:
             "loop of your own, or use its JAX version through tdl.envs.Gymnax(name)"
         )
     checks.instance(Env, "tdl.envs.RandomWalk()")("the environment", env)
+
+
+def is_differential(agent: Agent[Any]) -> bool:
+    """Whether its values are those of the average reward. In control it declares no target."""
+    return has_layer(agent, DifferentialTD) or bool(agent.target and agent.target.differential)
