@@ -283,3 +283,14 @@ def test_settings_that_share_one_seed_are_spread_over_the_cores(cores, monkeypat
 
     monkeypatch.setattr("tdl.fuse.targets.cpu.cores", lambda: cores)
     assert fuse.GridMap(halve, [np.ones(128, np.float32)], 1).layout.lanes == 128 // cores
+
+
+@on_cpu
+def test_the_number_of_lanes_changes_no_bit():
+    def sums(x):
+        return x.sum(), x.sum(0), x.sum(1), x[0] @ x.T, x.T @ x
+
+    x = np.random.default_rng(0).normal(size=(130, 19, 24)).astype(np.float32)
+    first, *others = (fuse.GridMap(sums, [x], 1, layout=fuse.Layout(n, 64))(x) for n in (8, 32, 64))
+    for results in others:
+        jax.tree.map(np.testing.assert_array_equal, results, first)

@@ -59,9 +59,9 @@ class Host:
         if program.defers_passes:  # Two iterations' factors must fit in the registers.
             fitting = [n for n in fitting if n <= 4 * least]
 
-        def duration(lanes: int) -> int:
+        def duration(lanes: int) -> float:
             items = runs // alike * -(-alike // lanes)
-            return -(-items // cores()) * (max(lanes, least) + SHARED_COST)
+            return max(items / cores(), 1) * (max(lanes, least) + SHARED_COST)
 
         lanes = min(fitting, key=duration)
         # One run with big arrays fills the vectors itself, and stays in the cache.

@@ -108,7 +108,8 @@ def _emit_fold(e: Emitter, op: Op, fold: Fold, shape: tuple[int, ...]) -> list[A
     width = e.width(op.result.dtype, lanes)
     width *= ACCUMULATORS if width > 1 else 1
     at_once = lanes if fold.result_axis is None or lanes > 1 else shape[fold.result_axis]
-    fold = replace(fold, narrow=at_once <= 2 * e.width("f32", 1))
+    # Any number of lanes sums in one order, so that it can follow the cores and change no bit.
+    fold = replace(fold, narrow=lanes > 1 or at_once <= 2 * e.width("f32", 1))
     few = op.result.size <= SMALL
     if few and (
         fold.result_axis is None or shape[fold.result_axis] != op.result.size or width == 1
@@ -136,7 +137,7 @@ def _emit_fold(e: Emitter, op: Op, fold: Fold, shape: tuple[int, ...]) -> list[A
     tile_width = min(width, most * register // ACCUMULATORS)
     vectors = -(-min(at_once, tile_width if across else at_once) // register)
     rows_axis, height = _tile(shape, axis if across else None, max(most // max(vectors, 2), 4))
-    if height == 1 or not (fold.combine and (lanes > 1 or across)):
+    if rows_axis is None or not (fold.combine and (lanes > 1 or across)):
         rows_axis = None
         width *= 2 if across else 1  # Wider stretches of each row, which memory delivers faster.
     else:
@@ -216,7 +217,7 @@ def _stretches(n: int, most: int, register: int) -> list[tuple[int, int, int]]:
 
 def _tile(shape: Sequence[int], taken: int | None, most: int) -> tuple[int | None, int]:
     """The axis with the most rows for each tile, and the tiles' height. The last may overlap."""
-    tiles = {d: -(-n // most) for d, n in enumerate(shape) if d != taken and n}
+    tiles = {d: -(-n // most) for d, n in enumerate(shape) if d != taken and n > 1}
     axis = max(tiles, key=lambda d: (shape[d] / tiles[d], d), default=None)
     return axis, 1 if axis is None else -(-shape[axis] // tiles[axis])
 
