@@ -64,7 +64,12 @@ def factorisations(tall, b):
 def test_factorisations_agree_with_xla(dtype, shape, layouts):
     tall, b = matrices(dtype, *shape), matrices(dtype, *shape[:-2], shape[-1], 3)
     close = 100 * np.finfo(dtype).eps * shape[-1]
-    check(factorisations, tall, b[:, :1], layouts=layouts, rtol=close, atol=close)
+    # Pivots choose addresses, so lanes on one path must share the matrix.
+    in_step = [x for x in layouts if x.lanes > 1 and not x.divergent]
+    apart = [x for x in layouts if x not in in_step]
+    check(factorisations, tall, b[:, :1], layouts=apart, rtol=close, atol=close)
+    if in_step:
+        check(factorisations, tall[:, :1], b, layouts=in_step, rtol=close, atol=close)
 
 
 def test_these_tests_cover_every_routine():
