@@ -68,7 +68,8 @@ def traced(name):
 
     task, target = TASKS[name], types.SimpleNamespace(platform="cuda", layout=layout)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mapping, "target", lambda device: target)
+        for module in (fuse, mapping):  # Left alone, `fuse` could load the fake, and keep it.
+            patch.setattr(module, "target", lambda device: target)
         with pytest.raises(Traced) as caught:
             tdl.sweep(*task.make(), task.axes, seeds=2, engine="fused", **task.horizon)
     return caught.value.args
